@@ -1,0 +1,117 @@
+"""A log that lasts as long as its object."""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+import threading
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+
+from conversational.backends.base import Backend, VectorStorage
+from conversational.concurrency import ForkAware
+from conversational.records import Pin, Record, Session
+
+
+@dataclass
+class _Log:
+    owner: str | None = None
+    records: list[Record] = field(default_factory=list)
+    ids: set[str] = field(default_factory=set)
+    updated_at: float = 0.0
+
+
+class InProcessBackend(Backend, VectorStorage, ForkAware):
+    def __init__(self) -> None:
+        self._logs: dict[str, _Log] = {}
+        self._owned: dict[str, set[str]] = {}
+        self._pins: dict[tuple[str | None, str | None], dict[str, str]] = {}
+        self._vectors: dict[int, tuple[str, bytes]] = {}
+        self._settings: dict[str, str] = {}
+        self._seqs = itertools.count(1)
+        ForkAware.__init__(self)
+
+    def __str__(self) -> str:
+        return "in process"
+
+    def _start(self) -> None:
+        self._lock = threading.Lock()
+
+    def append(self, session_id: str, user_id: str | None, records: Sequence[Record]) -> list[Record]:
+        with self._lock:
+            log = self._logs.setdefault(session_id, _Log())
+            self.check_owner(log.owner, user_id)
+            if user_id is not None:
+                log.owner = user_id
+                self._owned.setdefault(user_id, set()).add(session_id)
+            stored = [record._replace(seq=next(self._seqs)) for record in records if record.id not in log.ids]
+            for record in stored:
+                log.records.append(record)
+                log.ids.add(record.id)
+                log.updated_at = max(log.updated_at, record.at)
+                self._vectors[record.seq] = ("", b"")
+            return stored
+
+    def read(self, session_id: str, after: int = 0) -> list[Record]:
+        with self._lock:
+            records = self._logs[session_id].records if session_id in self._logs else []
+            return records[bisect.bisect_right(records, after, key=lambda record: record.seq) :]
+
+    def delete(self, targets: Mapping[str, Collection[int] | None]) -> int:
+        with self._lock:
+            return sum(self._delete(name, seqs) for name, seqs in targets.items() if name in self._logs)
+
+    def _delete(self, session_id: str, seqs: Collection[int] | None) -> int:
+        log = self._logs[session_id]
+        wanted = None if seqs is None else set(seqs)
+        gone = [record for record in log.records if wanted is None or record.seq in wanted]
+        for record in gone:
+            log.ids.remove(record.id)
+            del self._vectors[record.seq]
+        log.records = [record for record in log.records if record.id in log.ids]
+        log.updated_at = max((record.at for record in log.records), default=0.0)
+        if seqs is None:
+            del self._logs[session_id]
+            self._pins.pop((session_id, None), None)
+            self._owned.get(log.owner or "", set()).discard(session_id)
+        return len(gone)
+
+    def sessions(self, *, session_id: str | None = None, user_id: str | None = None) -> list[Session]:
+        with self._lock:
+            names: Collection[str] = self._logs if user_id is None else self._owned.get(user_id, ())
+            if session_id is not None:
+                names = [session_id] if session_id in names else []
+            return [self._summary(name) for name in names]
+
+    def _summary(self, session_id: str) -> Session:
+        log = self._logs[session_id]
+        last_seq = log.records[-1].seq if log.records else 0
+        return Session(session_id, log.owner, len(log.records), datetime.fromtimestamp(log.updated_at, UTC), last_seq)
+
+    def pins(self, *, session_id: str | None = None, user_id: str | None = None) -> list[Pin]:
+        with self._lock:
+            scopes = list(self._pins) if session_id is user_id is None else [(session_id, None), (None, user_id)]
+            return [Pin(key, text, *scope) for scope in scopes for key, text in self._pins.get(scope, {}).items()]
+
+    def set_pin(self, key: str, text: str | None, *, session_id: str | None = None, user_id: str | None = None) -> None:
+        with self._lock:
+            pins = self._pins.setdefault((session_id, user_id), {})
+            if text is None:
+                pins.pop(key, None)
+            else:
+                pins[key] = text
+
+    def read_vectors(self, space: str, seqs: Sequence[int]) -> dict[int, bytes]:
+        with self._lock:
+            return {seq: kept[1] for seq in seqs if (kept := self._vectors.get(seq)) and kept[0] == space}
+
+    def write_vectors(self, space: str, vectors: Mapping[int, bytes]) -> None:
+        with self._lock:
+            self._vectors.update({seq: (space, data) for seq, data in vectors.items() if seq in self._vectors})
+
+    def setting(self, key: str, default: str | None = None) -> str | None:
+        return self._settings.get(key) if default is None else self._settings.setdefault(key, default)
+
+    def set_setting(self, key: str, value: str) -> None:
+        self._settings[key] = value

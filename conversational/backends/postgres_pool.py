@@ -1,0 +1,134 @@
+"""Connections to PostgreSQL: pooled, bounded in time, and renewed after a restart."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, LiteralString, TypeVar
+
+import psycopg
+from psycopg.abc import PQGen
+from psycopg.conninfo import conninfo_to_dict
+from psycopg_pool import ConnectionPool
+
+from conversational.concurrency import ForkAware, inherited
+from conversational.errors import ConversationalError, InvalidInputError, StorageError
+
+T = TypeVar("T")
+
+CONNECT_SECONDS = 5
+ANSWER_SECONDS = 10.0
+MAX_CONNECTIONS = 10
+
+
+class _Frozen(psycopg.OperationalError):
+    pass
+
+
+class Connection(psycopg.Connection[tuple[Any, ...]]):
+    """A frozen server's kernel still acknowledges packets, so only a deadline on this side can notice it."""
+
+    def wait(self, gen: PQGen[T], interval: float = 0.1, timeout: float | None = None) -> T:
+        try:
+            return super().wait(gen, interval, timeout or ANSWER_SECONDS)
+        except psycopg.errors._WaitTimeout:
+            self.pgconn.finish()
+            raise _Frozen from None
+
+
+class Pool(ForkAware):
+    def __init__(self, url: str) -> None:
+        try:
+            self._params: dict[str, Any] = {"connect_timeout": CONNECT_SECONDS, **conninfo_to_dict(url)}
+        except psycopg.Error:
+            raise InvalidInputError(
+                "The PostgreSQL URL cannot be read. Write postgresql://user:password@host:port/database, "
+                "with special characters percent-encoded."
+            ) from None
+        host, port, database = (self._params.get(key, "") for key in ("host", "port", "dbname"))
+        # An unescaped "@" or "/" in a password leaves part of it in these fields.
+        self.name = (
+            "PostgreSQL" if "@" in f"{host}{port}{database}" else f"PostgreSQL at {host}:{port or 5432}/{database}"
+        )
+        self._pool: ConnectionPool[Connection] | None = None
+        super().__init__()
+
+    def _start(self) -> None:
+        if self._pool is not None:
+            inherited.append(self._pool)
+        self._pool = None
+        self._opening = threading.Lock()
+
+    def _open(self) -> ConnectionPool[Connection]:
+        with self._opening:
+            if self._pool is None:
+                # Short retries: after a long outage the pool's own back-off would outlast the server's return.
+                self._pool = ConnectionPool(
+                    connection_class=Connection,
+                    kwargs={**self._params, "autocommit": True},
+                    min_size=1,
+                    max_size=MAX_CONNECTIONS,
+                    timeout=CONNECT_SECONDS,
+                    reconnect_timeout=2,
+                    open=True,
+                )
+            return self._pool
+
+    @contextmanager
+    def direct(self) -> Iterator[Connection]:
+        """A connection outside the pool, which reports at once why it cannot connect."""
+        with self._translated(), Connection.connect(psycopg.conninfo.make_conninfo(**self._params)) as db:
+            yield db
+
+    @contextmanager
+    def _connection(self, first: LiteralString, params: Sequence[Any] = ()) -> Iterator[psycopg.Cursor[Any]]:
+        """Run a statement that is safe to repeat, passing over connections that a restart has broken."""
+        pool = self._open()
+        with self._translated():
+            for attempts_left in reversed(range(MAX_CONNECTIONS + 1)):
+                with pool.connection() as db:
+                    try:
+                        cursor = db.execute(first, params or None, binary=True)
+                    except psycopg.OperationalError as error:
+                        if isinstance(error, _Frozen) or not db.closed or not attempts_left:
+                            raise
+                        continue
+                    yield cursor
+                    return
+
+    def rows(self, query: LiteralString, params: Sequence[Any] = ()) -> list[tuple[Any, ...]]:
+        """Run one statement that is safe to repeat."""
+        with self._connection(query, params) as cursor:
+            return cursor.fetchall() if cursor.description else []
+
+    @contextmanager
+    def transaction(self) -> Iterator[psycopg.Connection[Any]]:
+        # Leaving the pool's context commits, or rolls back on an error.
+        with self._connection("BEGIN ISOLATION LEVEL READ COMMITTED") as cursor:
+            yield cursor.connection
+
+    @contextmanager
+    def _translated(self) -> Iterator[None]:
+        try:
+            yield
+        except ConversationalError:
+            raise
+        except psycopg.Error as error:
+            # The server's own message can quote the failing row, so it is not passed on.
+            raise StorageError(f"Cannot use {self.name}: {_explain(error)}.") from None
+
+    def close(self) -> None:
+        if self._pool is not None:
+            self._pool.close(timeout=1)
+
+
+def _explain(error: psycopg.Error) -> str:
+    if error.sqlstate:
+        fixes = {"42501": ". Grant the role the rights that docs/storage.md lists", "53100": ". Free some disk space"}
+        return f"it reported {type(error).__name__} (SQLSTATE {error.sqlstate}){fixes.get(error.sqlstate, '')}"
+    if "authentication failed" in str(error) or "no password" in str(error):
+        return "it refused the login. Check the user and the password"
+    if "does not exist" in str(error):
+        return "the database or the role does not exist. Create it, or correct the URL"
+    return "it is down, or did not answer in time. Check that it is running, and the host and port"

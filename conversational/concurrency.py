@@ -1,0 +1,123 @@
+"""Threads, deadlines and `fork()`."""
+
+from __future__ import annotations
+
+import asyncio
+import contextvars
+import functools
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import ParamSpec, TypeVar
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+# Pools and native sessions that a forked child inherited. Finalising one there would wait on threads that do not
+# exist, or close the parent's sockets, so they are kept for good.
+inherited: list[object] = []
+
+
+@functools.cache
+def _pool(pid: int) -> ThreadPoolExecutor:
+    # Not the loop's default pool: that has as few as five threads, and work here may wait on the loop, which
+    # may in turn need its pool.
+    return ThreadPoolExecutor(64, thread_name_prefix="conversational")
+
+
+async def in_thread(work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+    call = functools.partial(contextvars.copy_context().run, work, *args, **kwargs)
+    return await asyncio.wrap_future(_pool(os.getpid()).submit(call))
+
+
+def within(seconds: float, work: Callable[[], T]) -> T:
+    """Run a call that has no timeout of its own. Past the deadline it is abandoned, and `TimeoutError` raised."""
+    outcome: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, name="conversational-call", daemon=True).start()
+    return outcome.result(seconds)
+
+
+class Gate:
+    """Counts the threads inside native code, so that a fork can wait until there are none."""
+
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._inside = 0
+        self._shut = False
+
+    @contextmanager
+    def passage(self) -> Iterator[None]:
+        with self._changed:
+            self._changed.wait_for(lambda: not self._shut)
+            self._inside += 1
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._inside -= 1
+                self._changed.notify_all()
+
+    def shut(self) -> None:
+        with self._changed:
+            self._shut = True
+            self._changed.wait_for(lambda: not self._inside, timeout=30)
+
+    def open(self) -> None:
+        with self._changed:
+            self._shut = False
+            self._changed.notify_all()
+
+
+class ForkAware:
+    """An object whose locks, threads and connections are made anew in a forked child."""
+
+    def __init__(self) -> None:
+        self._gate = Gate()
+        self._start()
+        _watched().add(self)
+
+    def _start(self) -> None:
+        """Create what belongs to one process. Called at construction, and again in each child."""
+
+    def _before_fork(self) -> None:
+        """Called in the parent, once no thread is inside `_gate`."""
+
+
+@functools.cache
+def _watched() -> weakref.WeakSet[ForkAware]:
+    watched: weakref.WeakSet[ForkAware] = weakref.WeakSet()
+    paused: list[ForkAware] = []
+    forking = threading.Lock()
+
+    def before() -> None:
+        forking.acquire()
+        paused[:] = watched
+        for item in paused:
+            item._gate.shut()
+            item._before_fork()
+
+    def in_parent() -> None:
+        while paused:
+            paused.pop()._gate.open()
+        forking.release()
+
+    def in_child() -> None:
+        paused.clear()
+        for item in list(watched):
+            item._gate = Gate()
+            item._start()
+        forking.release()
+
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(before=before, after_in_parent=in_parent, after_in_child=in_child)
+    return watched

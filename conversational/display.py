@@ -1,0 +1,122 @@
+"""Show things in a notebook or a terminal. Stored text is always escaped, and nothing is fetched."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from html import escape
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from langchain_core.messages import BaseMessage
+
+    from conversational.records import Hit, Recall, Session
+
+# Control characters, bidirectional overrides and lone surrogates.
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+# Colours are inherited or translucent grey, so that they suit any theme.
+_RULE = "1px solid rgba(128,128,128,.35)"
+_CELL = f"text-align:left;vertical-align:top;padding:2px 12px 2px 0;border:0;border-bottom:{_RULE};color:inherit"
+_ROLES = {"human": "user", "ai": "assistant"}
+
+
+def printable(text: str) -> str:
+    """Spell out characters that a terminal would obey."""
+    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def one_line(text: str, width: int = 200) -> str:
+    flat = " ".join(text[: width * 4].split())
+    return printable(flat if len(flat) <= width and len(text) <= width * 4 else flat[: width - 1] + "…")
+
+
+def speaker(message: BaseMessage) -> str:
+    role = _ROLES.get(message.type, message.type)
+    return f"{role} {message.name}" if message.name else role
+
+
+@dataclass
+class Table:
+    """Rows under a title. The last column is the wide one."""
+
+    title: str
+    columns: Sequence[str]
+    rows: Sequence[Sequence[str]]
+
+    def text(self) -> str:
+        rows = [[one_line(cell) for cell in row] for row in self.rows]
+        widths = [max(len(cell) for cell in column) for column in zip(*rows, strict=True)]
+        lines = ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        return "\n".join([self.title, *lines] if self.title else lines)
+
+    def html(self) -> str:
+        head = "".join(f'<th style="{_CELL};opacity:.65;font-weight:400">{escape(name)}</th>' for name in self.columns)
+        body = "".join(self._row(row) for row in self.rows)
+        return (
+            f'<div style="margin-top:8px;font-weight:600">{escape(self.title)}</div>'
+            '<table style="border-collapse:collapse;margin:0;font-size:inherit;color:inherit;table-layout:auto">'
+            f'<tr style="background:none">{head}</tr>{body}</table>'
+        )
+
+    @staticmethod
+    def _row(row: Sequence[str]) -> str:
+        styles = [f"{_CELL};white-space:nowrap"] * (len(row) - 1) + [f"{_CELL};overflow-wrap:anywhere"]
+        cells = (
+            f'<td dir="auto" style="{style}">{escape(one_line(cell))}</td>'
+            for style, cell in zip(styles, row, strict=True)
+        )
+        return f'<tr style="background:none">{"".join(cells)}</tr>'
+
+
+@dataclass
+class View:
+    """A heading, an optional row of steps, and the tables that have any rows."""
+
+    heading: str
+    tables: Sequence[Table] = ()
+    steps: Sequence[str] = field(default_factory=list)
+
+    def text(self) -> str:
+        steps = [" → ".join(map(one_line, self.steps))] if self.steps else []
+        return "\n".join([one_line(self.heading), *steps, *(table.text() for table in self.tables if table.rows)])
+
+    def html(self) -> str:
+        box = f"display:inline-block;border:{_RULE};border-radius:6px;padding:2px 8px;margin:3px 0"
+        steps = " → ".join(f'<span style="{box}">{escape(one_line(step))}</span>' for step in self.steps)
+        tables = "".join(table.html() for table in self.tables if table.rows)
+        # The classes stop notebooks from typesetting text between dollar signs.
+        return (
+            '<div class="tex2jax_ignore mathjax_ignore" style="font:13px/1.45 system-ui,sans-serif;max-width:64em">'
+            f'<div style="font-weight:600">{escape(one_line(self.heading))}</div><div>{steps}</div>{tables}</div>'
+        )
+
+
+def hits_table(title: str, hits: Sequence[Hit]) -> Table:
+    rows = [
+        [f"{hit.similarity:.2f}", f"{hit.at:%Y-%m-%d}", hit.reason, speaker(hit.message), hit.excerpt] for hit in hits
+    ]
+    return Table(title, ["similarity", "date", "reason", "speaker", "text"], rows)
+
+
+def sessions_table(sessions: Sequence[Session]) -> Table:
+    rows = [[f"{s.updated_at:%Y-%m-%d %H:%M}", f"{s.messages:,}", s.user_id or "", s.session_id] for s in sessions]
+    return Table("", ["updated (UTC)", "messages", "user", "session"], rows)
+
+
+def hits_view(hits: Sequence[Hit]) -> View:
+    return View(f"{len(hits)} hit{'s' * (len(hits) != 1)}", [hits_table("", hits)])
+
+
+def recall_view(recall: Recall) -> View:
+    budget = "" if recall.max_tokens is None else f" of {recall.max_tokens:,}"
+    return View(
+        f"Recall: {recall.tokens:,}{budget} tokens",
+        [
+            Table("Pinned", ["key", "text"], [[pin.key, pin.text] for pin in recall.pinned]),
+            hits_table("Relevant", recall.relevant),
+            Table("Recent window", ["speaker", "text"], [[speaker(m), m.text] for m in recall.history]),
+            Table("Dropped", ["why", "text"], [[item.reason, item.excerpt or item.id] for item in recall.dropped]),
+            Table("Errors", ["error"], [[error] for error in recall.errors]),
+        ],
+    )

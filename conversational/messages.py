@@ -1,0 +1,166 @@
+"""LangChain messages to stored records, and back, with nothing lost."""
+
+from __future__ import annotations
+
+import base64
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+from uuid import uuid4
+
+from langchain_core.messages import (
+    AIMessage,
+    BaseMessage,
+    ChatMessage,
+    FunctionMessage,
+    HumanMessage,
+    SystemMessage,
+    ToolMessage,
+    convert_to_messages,
+    message_chunk_to_message,
+)
+
+from conversational.errors import InvalidInputError
+from conversational.inputs import as_id, storable
+from conversational.records import Record
+
+MAX_TEXT_CHARS = 5_000_000
+MAX_EXTRA_CHARS = 64_000_000
+
+_CLASSES: dict[str, type[BaseMessage]] = {
+    "user": HumanMessage,
+    "assistant": AIMessage,
+    "tool": ToolMessage,
+    "system": SystemMessage,
+    "function": FunctionMessage,
+    "chat": ChatMessage,
+}
+_EXPECTED = "Use LangChain messages, (role, text) pairs, or dicts with 'role' and 'content'."
+
+
+def listed(value: Any) -> list[Any]:
+    """Several messages in any form, or one alone, as a list."""
+    if hasattr(value, "to_messages"):
+        return list(value.to_messages())
+    if isinstance(value, str | BaseMessage | Mapping) or _is_pair(value):
+        return [value]
+    if not isinstance(value, Iterable):
+        raise InvalidInputError(f"messages must be a list, not {type(value).__name__}. {_EXPECTED}")
+    return list(value)
+
+
+def as_messages(value: object) -> list[BaseMessage]:
+    converted = []
+    for position, item in enumerate(listed(value), 1):
+        if (message := as_message(item)) is None:
+            raise InvalidInputError(f"Item {position} is not a message. {_EXPECTED}")
+        converted.append(message)
+    return converted
+
+
+def as_message(item: Any) -> BaseMessage | None:
+    try:
+        message = message_chunk_to_message(item if isinstance(item, BaseMessage) else convert_to_messages([item])[0])
+    except (ValueError, TypeError, LookupError, AttributeError, NotImplementedError, RecursionError):
+        return None  # LangChain's own error would quote the text.
+    if isinstance(message, ChatMessage) and message.role in ("user", "assistant", "system"):
+        return _CLASSES[message.role](**message.model_dump(exclude={"role", "type"}))
+    return message
+
+
+def _is_pair(value: object) -> bool:
+    return isinstance(value, tuple) and len(value) == 2 and value[0] in (*_CLASSES, "human", "ai", "developer")
+
+
+def role_of(message: BaseMessage) -> str:
+    return next((role for role, kind in _CLASSES.items() if isinstance(message, kind)), message.type)
+
+
+def text_of(message: BaseMessage) -> str:
+    """The words alone: no images, files or reasoning."""
+    if isinstance(message.content, str):
+        return message.content
+    parts = (block if isinstance(block, str) else block["text"] for block in message.content if is_text(block))
+    return "\n".join(parts)
+
+
+def is_text(block: str | dict[str, Any]) -> bool:
+    if isinstance(block, str):
+        return True
+    return block.get("type") in ("text", "input_text", "output_text") and isinstance(block.get("text"), str)
+
+
+def wording(message: BaseMessage) -> tuple[str, str]:
+    """What tells a message from others when it has no id; equal to a record's `(role, text)`."""
+    return role_of(message), storable(text_of(message))
+
+
+def calls_of(message: BaseMessage) -> list[str]:
+    return [call["id"] or "" for call in message.tool_calls] if isinstance(message, AIMessage) else []
+
+
+def whole_pairs(messages: Sequence[BaseMessage]) -> list[BaseMessage]:
+    """Keep a tool call only if its results follow at once, and a result only behind its call."""
+    kept: list[BaseMessage] = []
+    for position, message in enumerate(messages):
+        if isinstance(message, AIMessage) and message.tool_calls:
+            results = results_after(messages, position)
+            calls = [call for call in message.tool_calls if call["id"] in results]
+            if calls or text_of(message):
+                kept.append(message.model_copy(update={"tool_calls": calls}))
+                kept += [results[call["id"] or ""] for call in calls]
+        elif not isinstance(message, ToolMessage):
+            kept.append(message)
+    return kept
+
+
+def results_after(messages: Sequence[BaseMessage], position: int) -> dict[str, ToolMessage]:
+    results = {}
+    for following in range(position + 1, len(messages)):
+        if not isinstance(result := messages[following], ToolMessage):
+            break
+        results[result.tool_call_id] = result
+    return results
+
+
+def to_record(message: BaseMessage, session_id: str, turn_id: str, at: float, branch: str = "") -> Record:
+    role = role_of(message)
+    if role not in _CLASSES:
+        raise InvalidInputError(f"A {type(message).__name__} cannot be stored. {_EXPECTED}")
+    text, name = storable(text_of(message)), message.name and storable(message.name)
+    rest = {key: value for key, value in message if key not in ("type", "id") and not _is_default(key, value)}
+    if rest.get("content") == text:
+        del rest["content"]
+    if rest.get("name") == name:
+        rest.pop("name", None)
+    try:
+        extra = json.dumps(rest, default=_plain, skipkeys=True, separators=(",", ":")) if rest else ""
+    except (ValueError, RecursionError):
+        raise InvalidInputError("A message's metadata is circular or nested too deeply. Flatten it.") from None
+    if len(text) > MAX_TEXT_CHARS or len(extra) > MAX_EXTRA_CHARS:
+        raise InvalidInputError(
+            f"A message is too large: the limits are {MAX_TEXT_CHARS:,} characters of text and "
+            f"{MAX_EXTRA_CHARS:,} of attachments and metadata. Split it, or link to the file."
+        )
+    message_id = as_id(storable(message.id), "A message's id") if message.id else str(uuid4())
+    return Record(0, session_id, message_id, turn_id, at, role, name, text, extra, branch)
+
+
+def to_message(record: Record) -> BaseMessage:
+    fields = {"content": record.text, "name": record.name, **(json.loads(record.extra) if record.extra else {})}
+    return _CLASSES[record.role](id=record.id, **fields)
+
+
+def _is_default(key: str, value: object) -> bool:
+    if key in ("content", "artifact"):
+        return value is None
+    return value is None or (isinstance(value, list | dict) and not value)
+
+
+def _plain(value: Any) -> Any:
+    """A JSON form for the objects that tools and providers attach to messages."""
+    if isinstance(value, bytes):
+        return base64.b64encode(value).decode()
+    if isinstance(value, set | frozenset):
+        return list(value)
+    return value.model_dump() if hasattr(value, "model_dump") and not isinstance(value, type) else str(value)

@@ -1,0 +1,139 @@
+"""The nouns: what a backend stores, and what a memory returns."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING, NamedTuple
+from uuid import uuid4
+
+from conversational import display
+
+if TYPE_CHECKING:
+    from langchain_core.messages import BaseMessage
+
+
+def _now() -> datetime:
+    return datetime.now(UTC)
+
+
+class Record(NamedTuple):
+    """One message as a backend keeps it. No string holds a NUL or a lone surrogate.
+
+    `extra` and `branch` are opaque to a backend, which stores them and gives them back.
+    """
+
+    seq: int
+    session_id: str
+    id: str
+    turn_id: str
+    at: float
+    role: str
+    name: str | None
+    text: str
+    extra: str
+    branch: str
+
+
+@dataclass(frozen=True)
+class Session:
+    """A session's summary. `last_seq` is the highest `seq` among its records, or 0 if it has none."""
+
+    session_id: str
+    user_id: str | None
+    messages: int
+    updated_at: datetime
+    last_seq: int
+
+
+@dataclass(frozen=True)
+class Pin:
+    """A fact that every turn gets. It belongs to a session or to a user, never both."""
+
+    key: str
+    text: str
+    session_id: str | None = None
+    user_id: str | None = None
+
+
+@dataclass(frozen=True)
+class Turn:
+    """What one `add` stored. `messages` leaves out any whose id the session already had."""
+
+    id: str = field(default_factory=lambda: uuid4().hex)
+    session_id: str = ""
+    user_id: str | None = None
+    at: datetime = field(default_factory=_now)
+    messages: list[BaseMessage] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Hit:
+    """A message found by relevance.
+
+    `excerpt` is the passage that matched, and defaults to the whole text. `partner` is the question that a short
+    answer belongs to, or the answer to a bare question.
+    """
+
+    message: BaseMessage
+    excerpt: str = ""
+    similarity: float = 1.0
+    cosine: float | None = None
+    at: datetime = field(default_factory=_now)
+    session_id: str = ""
+    turn_id: str = ""
+    reason: str = ""
+    partner: Hit | None = None
+    _seq: int = field(default=0, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        if not self.excerpt:
+            object.__setattr__(self, "excerpt", str(self.message.text))
+
+    def __str__(self) -> str:
+        return display.hits_view([self]).text()
+
+    def _repr_html_(self) -> str:
+        return display.hits_view([self]).html()
+
+
+class Hits(list[Hit]):
+    """A list of hits that shows as a table."""
+
+    def __str__(self) -> str:
+        return display.hits_view(self).text()
+
+    def _repr_html_(self) -> str:
+        return display.hits_view(self).html()
+
+
+@dataclass(frozen=True)
+class Dropped:
+    """A message, or a pin by its key, that a turn does not get whole, and why."""
+
+    id: str
+    reason: str
+    excerpt: str = ""
+
+
+@dataclass(frozen=True)
+class Recall:
+    """What memory gives one turn: `history` oldest first, `relevant` best first, and the tokens that they add."""
+
+    history: list[BaseMessage] = field(default_factory=list)
+    relevant: list[Hit] = field(default_factory=list)
+    pinned: list[Pin] = field(default_factory=list)
+    tokens: int = 0
+    max_tokens: int | None = None
+    dropped: list[Dropped] = field(default_factory=list)
+    errors: list[str] = field(default_factory=list)
+    # How many of `history` are older than the messages that the caller supplied.
+    _older: int = field(default=0, repr=False, compare=False)
+    # The ids under which an earlier attempt stored this turn's question.
+    _retried: list[str] = field(default_factory=list, repr=False, compare=False)
+
+    def __str__(self) -> str:
+        return display.recall_view(self).text()
+
+    def _repr_html_(self) -> str:
+        return display.recall_view(self).html()
