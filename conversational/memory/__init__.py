@@ -1,0 +1,1 @@
+"""The memories that users hold: add, recall, search, forget."""

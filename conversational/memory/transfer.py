@@ -1,0 +1,147 @@
+"""Move whole sessions: to a file, from a file, or to another id."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from uuid import uuid4
+
+from conversational.backends.base import Backend
+from conversational.errors import InvalidInputError, SessionIdRequiredError, SessionOwnerError
+from conversational.memory.progress import Progress, reporting
+from conversational.records import Pin, Record
+from conversational.transcripts.dump_format import Entry, Owner, write_dump
+from conversational.transcripts.formats import read_transcript
+
+_BATCH = 500
+_BATCH_CHARS = 8_000_000
+
+
+def copy(log: Backend, source: str, target: str) -> tuple[list[Record], list[Record]]:
+    """Return the originals and their copies."""
+    found = log.sessions(session_id=source)
+    if not found:
+        raise InvalidInputError("There is no such source session. sessions() lists those that exist.")
+    if source == target or any(session.messages for session in log.sessions(session_id=target)):
+        raise InvalidInputError("The target session already has messages. Choose a new id, or forget it first.")
+    originals = log.read(source)
+    turn_ids = {record.turn_id: uuid4().hex for record in originals}
+    records = [record._replace(session_id=target, turn_id=turn_ids[record.turn_id]) for record in originals]
+    copies = log.append(target, found[0].user_id, records)
+    for pin in log.pins(session_id=source):
+        log.set_pin(pin.key, pin.text, session_id=target)
+    return originals, copies
+
+
+def entries_of(log: Backend, session_id: str | None, user_id: str | None) -> Iterator[Entry]:
+    for session in sorted(log.sessions(session_id=session_id, user_id=user_id), key=lambda s: s.session_id):
+        yield Owner(session.session_id, session.user_id)
+        yield from log.read(session.session_id)
+        yield from sorted(log.pins(session_id=session.session_id), key=lambda pin: pin.key)
+    if session_id is None:
+        pins = [pin for pin in log.pins(user_id=user_id) if pin.user_id]
+        yield from sorted(pins, key=lambda pin: (pin.user_id, pin.key))
+
+
+def dump(log: Backend, path: str | os.PathLike[str], session_id: str | None, user_id: str | None) -> int:
+    return write_dump(Path(path).expanduser(), entries_of(log, session_id, user_id))
+
+
+def load(
+    log: Backend,
+    path: str | os.PathLike[str],
+    session_id: str | None,
+    user_id: str | None,
+    append: Callable[[str, str | None, Sequence[Record]], list[Record]],
+    progress: Progress | None,
+) -> int:
+    """Read the file twice: once to check all of it, and once to store it."""
+    file = Path(path).expanduser()
+    with reporting("Importing", progress) as report:
+        piped = None if file.is_file() else list(read_transcript(file))
+        sources, total = _survey(read_transcript(file) if piped is None else piped)
+        owners = _destinations(log, sources, session_id, user_id)
+        entries: Iterable[Entry] = read_transcript(file) if piped is None else piped
+        if session_id and len(sources) > 1:
+            entries = _merged(entries)
+        done = stored = 0
+        for batch in _batches(entries, session_id):
+            if isinstance(batch, Pin):
+                pin = replace(batch, user_id=user_id) if user_id and batch.user_id else batch
+                if pin.session_id:
+                    append(pin.session_id, owners[pin.session_id], [])
+                log.set_pin(pin.key, pin.text, session_id=pin.session_id, user_id=pin.user_id)
+            else:
+                stored += len(append(batch[0].session_id, owners[batch[0].session_id], batch))
+                done += len(batch)
+                report(done, total)
+    return stored
+
+
+def _survey(entries: Iterable[Entry]) -> tuple[dict[str, str | None], int]:
+    """The file's sessions with their owners, and its number of messages."""
+    sources: dict[str, str | None] = {}
+    total = 0
+    for entry in entries:
+        if isinstance(entry, Owner):
+            if entry.user_id and sources.get(entry.session_id) not in (None, entry.user_id):
+                raise SessionOwnerError(
+                    "The file gives one session to several users. Correct it; nothing was imported."
+                )
+            sources[entry.session_id] = entry.user_id or sources.get(entry.session_id)
+        elif entry.session_id is not None:
+            sources.setdefault(entry.session_id, None)
+        total += isinstance(entry, Record)
+    return sources, total
+
+
+def _destinations(
+    log: Backend, sources: dict[str, str | None], session_id: str | None, user_id: str | None
+) -> dict[str, str | None]:
+    owners: dict[str, str | None] = {}
+    for source, owner in sources.items():
+        if not (session_id or source):
+            raise SessionIdRequiredError("This file names no session. Pass session_id (--session on the command line).")
+        if owners.setdefault(session_id or source, user_id or owner) != (user_id or owner):
+            raise SessionOwnerError("The file holds several users' sessions. To merge them, pass user_id too.")
+    for name, owner in owners.items():
+        for session in log.sessions(session_id=name):
+            Backend.check_owner(session.user_id, owner)
+    return owners
+
+
+def _merged(entries: Iterable[Entry]) -> list[Entry]:
+    """Several sessions as one, in time order. An id that two of them use for different messages is made distinct."""
+    sessions: dict[str, list[Record]] = {}
+    pins: list[Entry] = []
+    texts: dict[str, str] = {}
+    for entry in entries:
+        if isinstance(entry, Record):
+            clash = texts.setdefault(entry.id, entry.text) != entry.text
+            sessions.setdefault(entry.session_id, []).append(
+                entry._replace(id=f"{entry.id}@{len(sessions)}") if clash else entry
+            )
+        elif isinstance(entry, Pin):
+            pins.append(entry)
+    return [*(record for records in sorted(sessions.values(), key=lambda r: r[0].at) for record in records), *pins]
+
+
+def _batches(entries: Iterable[Entry], session_id: str | None) -> Iterator[list[Record] | Pin]:
+    """Pins, and runs of one session's whole turns."""
+    batch: list[Record] = []
+    chars = 0
+    for entry in entries:
+        if isinstance(entry, Pin):
+            yield replace(entry, session_id=session_id) if session_id and entry.session_id else entry
+        elif isinstance(entry, Record):
+            record = entry._replace(session_id=session_id) if session_id else entry
+            full = len(batch) >= _BATCH or chars > _BATCH_CHARS
+            if batch and (record.session_id != batch[-1].session_id or (full and record.turn_id != batch[-1].turn_id)):
+                yield batch
+                batch, chars = [], 0
+            batch.append(record)
+            chars += len(record.text) + len(record.extra)
+    if batch:
+        yield batch

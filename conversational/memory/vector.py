@@ -1,0 +1,83 @@
+"""`VectorMemory`: a memory with recall by relevance."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from langchain_core.embeddings import Embeddings
+
+from conversational.backends import Location, VectorStorage
+from conversational.errors import InvalidInputError
+from conversational.inputs import as_count, as_fraction
+from conversational.memory.base import Id, Memory
+from conversational.records import Hit
+
+
+class VectorMemory(Memory):
+    """Recalls by recency and by relevance.
+
+    Args:
+        location: None (in process), a path (SQLite), a `postgresql://` URL, or a `Backend`.
+        embedder: "local", "local:<hub id or folder>", "openai", "openai:<model>", a LangChain `Embeddings`,
+            or None for keywords only.
+        index: "exact", "chroma" (beside the file), a Chroma server's URL, a Chroma client, or "pgvector".
+        related_cosine: The raw cosine that maps to a similarity of 0.5.
+        max_messages: Per session. The oldest whole turns are deleted when the session is added to.
+        cache_mb: About how much RAM recently used sessions may hold.
+    """
+
+    def __init__(
+        self,
+        location: Location = None,
+        *,
+        embedder: str | Embeddings | None = "local",
+        index: Any = "exact",
+        related_cosine: float | None = None,
+        max_messages: int | None = None,
+        cache_mb: int = 256,
+    ) -> None:
+        # Imported here, so that importing the package does not import NumPy.
+        from conversational.embedders import open_embedder
+        from conversational.indexes import check_index, open_index
+        from conversational.memory.hybrid import HybridRelevance
+        from conversational.memory.spaces import VectorShelf
+        from conversational.memory.vectorizer import Vectorizer
+
+        model = open_embedder(embedder)
+        check_index(index)
+        if related_cosine is None:
+            related_cosine = model.related_cosine if model else 0.5
+        if as_fraction(related_cosine, "related_cosine") in (0, 1):
+            raise InvalidInputError("related_cosine must lie between 0 and 1. Try 0.3, or 0.5 for the plain cosine.")
+        super().__init__(location, max_messages=max_messages, cache_mb=cache_mb)
+        log, vectorizer = self._log, None
+        if model:
+            try:
+                outside = open_index(index, log, in_process=location is None)
+            except BaseException:
+                log.close()
+                raise
+            storage = log if isinstance(log, VectorStorage) else VectorShelf(max(self._cache_bytes, 64 << 20))
+            vectorizer = Vectorizer(
+                storage, model, outside, transient=location is None or not isinstance(log, VectorStorage)
+            )
+        self._relevance = self._hybrid = HybridRelevance(vectorizer, related_cosine)
+
+    def search(
+        self,
+        query: str,
+        *,
+        session_id: Id | None = None,
+        user_id: Id | None = None,
+        limit: int = 5,
+        min_similarity: float = 0.5,
+    ) -> list[Hit]:
+        """The most relevant messages of a session, or of all a user's sessions, best first.
+
+        Whatever has been added is found by keyword at once. If the embedder is failing, that is logged, and each
+        hit's `cosine` is None.
+        """
+        session, user = self._ids(session_id, user_id)
+        request = self._hybrid.request(query, as_count(limit, "limit"), as_fraction(min_similarity, "min_similarity"))
+        with self._scope(session, user, claim=user is not None) as scope:
+            return self._hybrid.search(scope, request)

@@ -1,0 +1,1 @@
+"""What comes back and how it reads: pure functions and in-process data, no I/O."""

@@ -1,0 +1,203 @@
+"""One scope's messages as arrays: their terms, their traits and their neighbours.
+
+Terms are kept as one flat sequence rather than as postings. Scanning it costs less than the vector search beside it,
+appending and deleting are array operations, and word order is there for phrases.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Sequence
+from itertools import chain
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from conversational.recall.columns import Column
+from conversational.recall.dates import MONTHS, WEEKDAYS
+from conversational.recall.passages import is_searchable, passage_spans
+from conversational.recall.terms import terms_of, word_set, words_of
+from conversational.records import Record
+
+Rows = NDArray[np.intp]
+
+# How many messages on each side count as a message's context.
+REACH = 3
+_SITTING_GAP_SECONDS = 3 * 3600
+_FIRST_PERSON = word_set("i my me we our")
+_TIME_WORDS = word_set("yesterday today tonight tomorrow ago recently week weekend month year") | {
+    *MONTHS,
+    *WEEKDAYS,
+} - {"may"}
+_DIGIT = re.compile(r"\d")
+_STATEMENT_END = re.compile(r"[.!。！](?:\s|$)|\n")
+_MAX_QUESTION_CHARS = 100
+
+_TRAITS = {
+    "seq": np.int64,
+    "at": np.float64,
+    "session": np.int32,
+    "name": np.int32,
+    "wording": np.int64,
+    "length": np.float32,
+    "passages": np.int32,
+    "by_user": np.bool_,
+    "first_person": np.bool_,
+    "tells_time": np.bool_,
+    "has_number": np.bool_,
+    "bare_question": np.bool_,
+}
+
+
+def is_bare_question(text: str) -> bool:
+    """A short question with no statement before it, which holds little to recall."""
+    if len(text) > _MAX_QUESTION_CHARS or not text.rstrip().endswith(("?", "？")):
+        return False
+    return _STATEMENT_END.search(text) is None
+
+
+class _TermIds(dict[str, tuple[int, ...]]):
+    def __init__(self, vocabulary: dict[str, int]) -> None:
+        self._vocabulary = vocabulary
+
+    def __missing__(self, word: str) -> tuple[int, ...]:
+        ids = self[word] = tuple([self._vocabulary.setdefault(term, len(self._vocabulary)) for term in terms_of(word)])
+        return ids
+
+
+class Corpus:
+    """A row is a searchable message. Its results depend only on the messages held, not on how they came and went."""
+
+    def __init__(self) -> None:
+        self.records: list[Record] = []
+        self.vocabulary: dict[str, int] = {}
+        self.names: dict[str, int] = {}
+        self._sessions: dict[str, int] = {}
+        self._columns = {name: Column(dtype) for name, dtype in _TRAITS.items()}
+        self._tokens = {"term": Column(np.int32), "row": Column(np.int32), "passage": Column(np.uint16)}
+        self._reset_derived()
+        self._link()
+
+    def __len__(self) -> int:
+        return len(self.records)
+
+    def __getitem__(self, trait: str) -> NDArray[Any]:
+        return self._columns[trait].values
+
+    @property
+    def nbytes(self) -> int:
+        columns = [*self._columns.values(), *self._tokens.values()]
+        return sum(column.nbytes for column in columns) + 120 * len(self.vocabulary) + 260 * len(self) + 4000
+
+    def add(self, records: Sequence[Record]) -> None:
+        records = [record for record in records if is_searchable(record)]
+        if not records:
+            return
+        first_row, first_token = len(self), len(self._tokens["term"].values)
+        term_ids = _TermIds(self.vocabulary).__getitem__
+        terms: list[int] = []
+        passages: list[tuple[int, int, int]] = []
+        traits = []
+        for row, record in enumerate(records, first_row):
+            spans, start, first_person, tells_time = passage_spans(record.text), len(terms), False, False
+            for number, (begin, end) in enumerate(spans):
+                words = words_of(record.text[begin:end])
+                before = len(terms)
+                terms += chain.from_iterable(map(term_ids, words))
+                passages.append((row, number, len(terms) - before))
+                first_person = first_person or not _FIRST_PERSON.isdisjoint(words)
+                tells_time = tells_time or not _TIME_WORDS.isdisjoint(words)
+            named = record.name and record.role != "tool"
+            traits.append((
+                record.seq,
+                record.at,
+                self._sessions.setdefault(record.session_id, len(self._sessions)),
+                self.names.setdefault(record.name or "", len(self.names)) if named else -1,
+                hash((record.role, record.text)),
+                len(terms) - start,
+                len(spans),
+                record.role == "user",
+                first_person,
+                tells_time,
+                _DIGIT.search(record.text) is not None,
+                is_bare_question(record.text),
+            ))  # fmt: skip
+        for column, values in zip(self._columns.values(), zip(*traits, strict=True), strict=True):
+            column.extend(values)
+        rows, numbers, sizes = zip(*passages, strict=True)
+        self._tokens["term"].extend(terms)
+        self._tokens["row"].extend(np.repeat(rows, sizes))
+        self._tokens["passage"].extend(np.repeat(numbers, sizes))
+        self.records += records
+        self._derive(first_row, first_token)
+        self._link()
+
+    def remove(self, seqs: Collection[int]) -> None:
+        kept = ~np.isin(self["seq"], list(seqs))
+        kept_tokens = kept[self._tokens["row"].values]
+        for column in self._columns.values():
+            column.keep(kept)
+        for column in self._tokens.values():
+            column.keep(kept_tokens)
+        self._tokens["row"].values[:] = (np.cumsum(kept) - 1)[self._tokens["row"].values]
+        self.records = [record for record, keep in zip(self.records, kept.tolist(), strict=True) if keep]
+        present = set(np.unique(self["name"]).tolist())
+        numbers = {old: new for new, old in enumerate(sorted(present - {-1}))}
+        if len(numbers) < len(self.names):
+            self.names = {name: numbers[old] for name, old in self.names.items() if old in numbers}
+            self["name"][:] = [numbers.get(old, -1) for old in self["name"].tolist()]
+        self._reset_derived()
+        self._derive(0, 0)
+        self._link()
+
+    def _reset_derived(self) -> None:
+        self.row_of: dict[int, int] = {}
+        self._latest: dict[int, int] = {}
+        self._used = Column(np.bool_)
+        self.new_terms = Column(np.float32)
+        self.repeated = Column(np.bool_)
+
+    def _derive(self, first_row: int, first_token: int) -> None:
+        """Count the terms that each new row is first to use, and mark older rows that a new one repeats."""
+        terms, rows = (self._tokens[name].values[first_token:] for name in ("term", "row"))
+        self._used.extend(np.zeros(len(self.vocabulary) - len(self._used.values), bool))
+        unused = ~self._used.values[terms]
+        fresh, first = np.unique(terms[unused], return_index=True)
+        self._used.values[fresh] = True
+        self.new_terms.extend(np.bincount(rows[unused][first] - first_row, minlength=len(self) - first_row))
+        self.repeated.extend(np.zeros(len(self) - first_row, bool))
+        for row, wording in enumerate(self["wording"][first_row:].tolist(), first_row):
+            self.row_of[self.records[row].seq] = row
+            if wording in self._latest:
+                self.repeated.values[self._latest[wording]] = True
+            self._latest[wording] = row
+
+    def _link(self) -> None:
+        """Lay the sessions end to end on a line, with gaps between them, so that neighbours are a step apart."""
+        order = np.argsort(self["session"], kind="stable")
+        sessions, times = self["session"][order], self["at"][order]
+        new_session, new_sitting = np.ones(len(self), bool), np.ones(len(self), bool)
+        new_session[1:] = sessions[1:] != sessions[:-1]
+        new_sitting[1:] = new_session[1:] | (np.abs(times[1:] - times[:-1]) > _SITTING_GAP_SECONDS)
+        self.place, self.sitting = np.empty_like(order), np.empty_like(order)
+        self.place[order] = np.arange(len(self)) + REACH * np.cumsum(new_session)
+        self.sitting[order] = np.cumsum(new_sitting) - 1
+        self.row_at = np.full(len(self) + REACH * (int(new_session.sum()) + 1), -1, np.intp)
+        self.row_at[self.place] = np.arange(len(self))
+
+    def neighbours(self, rows: Rows, steps: Sequence[int]) -> Rows:
+        """The rows so many steps from each of `rows` in its own session, or -1."""
+        found: Rows = self.row_at[self.place[rows][:, None] + np.array(steps)]
+        return found
+
+    def occurrences(self, terms: Sequence[str]) -> tuple[Rows, Rows, Rows, Rows]:
+        """Each use of any of `terms` (at most 255): which one it is, its position, its row and its passage."""
+        lookup = np.zeros(len(self.vocabulary), np.uint8)
+        for number, term in enumerate(terms, 1):
+            if term in self.vocabulary:
+                lookup[self.vocabulary[term]] = number
+        numbers = lookup.take(self._tokens["term"].values)
+        positions = np.flatnonzero(numbers != 0)
+        rows, passages = (self._tokens[name].values[positions].astype(np.intp) for name in ("row", "passage"))
+        return numbers[positions].astype(np.intp) - 1, positions, rows, passages

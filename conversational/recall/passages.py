@@ -1,0 +1,49 @@
+"""Cut a long text into passages that an embedder can read whole."""
+
+from __future__ import annotations
+
+from conversational.records import Record
+
+Span = tuple[int, int]
+
+# Stored vectors are one per passage, so a change here needs a new `memory.spaces.LAYOUT`.
+PASSAGE_BYTES = 900
+_BREAKS = ("\n\n", "\n", ". ", "? ", "! ", "。", "; ", ", ", " ")
+
+
+def passage_spans(text: str, size: int = PASSAGE_BYTES) -> list[Span]:
+    """Return consecutive spans that cover `text`, each ending at the best break near `size` bytes.
+
+    Bytes rather than characters, because scripts that take more bytes also take more tokens.
+    """
+    weight = len(text.encode("utf-8", "replace"))
+    if weight <= size:
+        return [(0, len(text))]
+    limit = size * len(text) // weight
+    spans, start = [], 0
+    while (left := len(text) - start) > limit:
+        # The last two passages share what is left, so that none is a stub.
+        reach = limit if left > limit * 3 // 2 else left * 2 // 3
+        end = _break_before(text, start + reach // 2, start + reach)
+        spans.append((start, end))
+        start = end
+    return [*spans, (start, len(text))]
+
+
+def _break_before(text: str, earliest: int, latest: int) -> int:
+    for mark in _BREAKS:
+        if (found := text.rfind(mark, earliest, latest)) >= 0:
+            return found + len(mark)
+    return latest
+
+
+def embedded_texts(record: Record) -> list[str]:
+    """What is embedded for a record: each passage, behind the speaker's name if there is one."""
+    if not is_searchable(record):
+        return []
+    prefix = f"{record.name}: " if record.name else ""
+    return [prefix + record.text[start:end] for start, end in passage_spans(record.text)]
+
+
+def is_searchable(record: Record) -> bool:
+    return record.role in ("user", "assistant", "tool") and bool(record.text) and not record.text.isspace()

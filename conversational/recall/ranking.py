@@ -1,0 +1,149 @@
+"""From a measured pool to the messages that come back: the gate, the order, and the rules of live chat."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from conversational.recall.corpus import Corpus
+from conversational.recall.keywords import Scores
+from conversational.recall.passages import passage_spans
+from conversational.recall.query import Query
+from conversational.recall.signals import Pool, of_neighbours
+from conversational.recall.terms import STOP_WORDS, words_of
+from conversational.records import Record
+
+_DUPLICATE_COSINE = 0.93
+_SAME_QUESTION_COSINE = 0.8
+_SHORT_ANSWER_TERMS = 8
+# A later statement this near to the best one, and nearly as near to the query, may be its correction.
+_UPDATE_COSINE = 0.45
+_UPDATE_SHARE = 0.75
+
+
+@dataclass
+class Found:
+    record: Record
+    excerpt: str
+    similarity: float
+    cosine: float | None
+    reason: str
+    partner: Record | None
+
+
+@dataclass
+class Ranking:
+    found: list[Found] = field(default_factory=list)
+    # Related, but saying nothing that the query or a better hit does not.
+    repeats: list[Found] = field(default_factory=list)
+    # The best of those under `min_similarity`.
+    unrelated: list[Found] = field(default_factory=list)
+
+
+def to_similarity(cosine: Scores, related_cosine: float) -> Scores:
+    """Two straight lines: 0 to 0, `related_cosine` to 0.5, and 1 to 1."""
+    return np.interp(cosine, (0, related_cosine, 1), (0, 0.5, 1))
+
+
+def similarities(corpus: Corpus, query: Query, pool: Pool, related_cosine: float) -> dict[str, Scores]:
+    """Each kind of evidence that a candidate is related, on the one scale."""
+    meaning = to_similarity(pool.meaning.cosine, related_cosine)
+    keywords = np.interp(np.maximum(pool.coverage, pool.signals["literal"]), (0, 0.5, 1), (0, 0.5, 0.85))
+    # A message shares in a clearly related neighbour's similarity, and stays below it.
+    lent = of_neighbours(corpus, pool.rows, np.maximum(meaning, keywords), (-1, 1)).max(axis=1)
+    return {
+        "meaning": meaning,
+        "keywords": keywords,
+        "follow-up": to_similarity(pool.meaning.context_cosine, related_cosine),
+        "next to a match": np.interp(lent, (0, 0.53, 1), (0, 0.5, 0.7)),
+        "date": 0.5 * (pool.signals["date"] == 1) * query.only_a_date,
+    }
+
+
+def rank(
+    corpus: Corpus, query: Query, pool: Pool, related_cosine: float, limit: int, least: float, hidden: Scores
+) -> Ranking:
+    evidence = similarities(corpus, query, pool, related_cosine)
+    table = np.stack(list(evidence.values()))
+    similarity, reasons = table.max(axis=0).round(6), list(evidence)
+
+    def found(candidate: int) -> Found:
+        row = int(pool.rows[candidate])
+        record = corpus.records[row]
+        start, end = passage_spans(record.text)[pool.best_passage(candidate)]
+        cosine = float(pool.meaning.cosine[candidate].clip(-1, 1)) if pool.meaning.known[candidate] else None
+        reason = reasons[int(table[:, candidate].argmax())]
+        partner = _partner(corpus, row)
+        if partner and hidden[corpus.row_of[partner.seq]]:
+            partner = None
+        return Found(record, record.text[start:end].strip(), float(similarity[candidate]), cosine, reason, partner)
+
+    order = np.lexsort((-corpus["seq"][pool.rows], -pool.scores.round(4)))
+    related = order[similarity[order] >= least].tolist()
+    chosen, repeats = _distinct(corpus, query, pool, related, limit)
+    if limit > 1 and (update := _latest_word(corpus, pool, chosen, set(related).difference(repeats))) is not None:
+        chosen[-1] = update
+    unrelated = [candidate for candidate in np.argsort(-similarity).tolist() if similarity[candidate] < least]
+    return Ranking(*([found(candidate) for candidate in group] for group in (chosen, repeats[:limit], unrelated[:3])))
+
+
+def _distinct(
+    corpus: Corpus, query: Query, pool: Pool, related: Sequence[int], limit: int
+) -> tuple[list[int], list[int]]:
+    """Set aside earlier askings of the query, and all but the latest of messages that say the same."""
+    chosen: list[int] = []
+    repeats: list[int] = []
+    sayings: list[tuple[frozenset[str], frozenset[str], Scores]] = []
+    asked = frozenset(query.words)
+    for candidate in related:
+        if len(chosen) == limit:
+            break
+        row = int(pool.rows[candidate])
+        words = frozenset(words_of(corpus.records[row].text[:2000]))
+        if corpus["bare_question"][row] and (words == asked or pool.meaning.cosine[candidate] > _SAME_QUESTION_COSINE):
+            repeats.append(candidate)
+            continue
+        if len(words) < 4 and (question := _partner(corpus, row)):
+            words |= frozenset(words_of(question.text[-200:]))  # "Yes" says whatever it answers.
+        content = words - STOP_WORDS
+        for place, (said, said_content, cosines) in enumerate(sayings):
+            # Near in meaning is not enough: two orders that differ in one number are two facts.
+            alike = cosines[candidate] > _DUPLICATE_COSINE and content == said_content
+            if corpus["passages"][row] == 1 and (words == said or alike):
+                older = candidate
+                if pool.rows[chosen[place]] < row:
+                    older, chosen[place] = chosen[place], candidate
+                repeats.append(older)
+                break
+        else:
+            chosen.append(candidate)
+            sayings.append((words, content, pool.meaning.cosines_to(candidate)))
+    return chosen, repeats
+
+
+def _latest_word(corpus: Corpus, pool: Pool, chosen: Sequence[int], related: set[int]) -> int | None:
+    """The user's latest statement on the best hit's subject, if older ones have taken every place."""
+    if len(related) <= len(chosen) or not chosen:
+        return None
+    times, best, rows = corpus["at"][pool.rows], chosen[0], pool.rows
+    own = (corpus["by_user"] & ~corpus["bare_question"])[rows] & (corpus["name"][rows] == corpus["name"][rows[best]])
+    near = (pool.meaning.cosines_to(best) >= _UPDATE_COSINE) & (
+        pool.meaning.cosine >= _UPDATE_SHARE * pool.meaning.cosine[best]
+    )
+    same_subject = [n for n in np.flatnonzero(own & (near | (pool.coverage > 0.99))).tolist() if n in related]
+    latest = max(same_subject, key=lambda n: (times[n], rows[n]), default=best)
+    return latest if own[best] and latest not in chosen else None
+
+
+def _partner(corpus: Corpus, row: int) -> Record | None:
+    """The question that a short message answers, or the answer to a bare question."""
+    before, after = map(int, corpus.neighbours(np.array([row]), (-1, 1))[0])
+    role = corpus.records[row].role
+    if corpus["bare_question"][row] and after >= 0 and corpus.records[after].role != role:
+        return corpus.records[after]
+    if corpus["length"][row] <= _SHORT_ANSWER_TERMS and before >= 0 and (asked := corpus.records[before]).role != role:
+        # Whatever the user wrote is what the assistant answers; the user only answers a question.
+        return asked if role == "assistant" or asked.text.rstrip().endswith(("?", "？")) else None
+    return None

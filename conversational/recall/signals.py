@@ -1,0 +1,149 @@
+"""Pick a pool of candidates for a query, and measure each one."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from conversational.recall.corpus import REACH, Corpus, Rows
+from conversational.recall.keywords import Matches, Scores
+from conversational.recall.meaning import Meaning, VectorSource
+from conversational.recall.query import Query
+from conversational.recall.weights import RULES, WEIGHTS
+
+_POOL = 80
+_WIDENED = 10
+_FEEDBACK = 5
+_DAY = 86400.0
+_AROUND = [step for step in range(-REACH, REACH + 1) if step]
+
+
+class Nearest(VectorSource, Protocol):
+    def nearest(self, vector: NDArray[np.float32], count: int) -> Sequence[int]:
+        """The `seq`s of the nearest `count` passages, nearest first."""
+
+
+@dataclass
+class Pool:
+    """The candidates' rows, and for each its signals and the evidence that it is related at all."""
+
+    rows: Rows
+    signals: dict[str, Scores]
+    meaning: Meaning
+    coverage: Scores
+    starts: Rows
+    passage_scores: Scores
+
+    @property
+    def scores(self) -> Scores:
+        return weigh(self.signals)
+
+    def best_passage(self, candidate: int) -> int:
+        end = self.starts[candidate + 1] if candidate + 1 < len(self.starts) else None
+        return int(self.passage_scores[self.starts[candidate] : end].argmax())
+
+
+def weigh(signals: dict[str, Scores]) -> Scores:
+    total: Scores = np.zeros(len(signals["keywords"]), np.float32)
+    for name, weight in (WEIGHTS | RULES).items():
+        if name in signals:
+            total += np.float32(weight) * signals[name]
+    return total
+
+
+def measure(
+    corpus: Corpus,
+    query: Query,
+    vector: NDArray[np.float32] | None,
+    vectors: Nearest,
+    hidden: NDArray[np.bool_],
+    limit: int,
+) -> Pool:
+    """Every index takes this one path. It only names its nearest passages, and the pool's are then scored exactly."""
+    matches = Matches(corpus, query)
+    everywhere = _text_signals(corpus, query, matches)
+    size = max(_POOL, 4 * limit)
+    chosen = np.zeros(len(corpus), bool)
+    chosen[_top(weigh(everywhere) - 100 * (hidden | corpus.repeated.values), size)] = True
+    chosen[_top(everywhere["keywords"] + everywhere["literal"] - 100 * hidden, size // 4)] = True
+
+    meaning = Meaning(corpus, vectors, vector, query.context)
+    if meaning.query is not None:
+        seqs = vectors.nearest(meaning.query, size + min(int(hidden.sum()), 1000))
+        near = np.array([corpus.row_of[seq] for seq in seqs if seq in corpus.row_of], np.intp)
+        near = near[~hidden[near]][:size]
+        around = corpus.neighbours(near[:_WIDENED], (-1, 1, 2))
+        chosen[near] = chosen[around[around >= 0]] = True
+    rows = np.flatnonzero(chosen & ~hidden)
+
+    counts = corpus["passages"][rows]
+    starts = np.cumsum(counts) - counts
+    meaning.measure(rows, starts)
+    # Without vectors, keywords are the only evidence, and a query's filler words must not outweigh them.
+    shares = matches.coverage(rows, starts, unknown_weight=1.0 if meaning.query is not None else 0.4)
+    coverage = np.maximum.reduceat(shares, starts)
+
+    signals = {name: values[rows] for name, values in everywhere.items()}
+    # Until a message has its vector, its keywords stand in for it.
+    signals["meaning"] = np.where(meaning.known, meaning.best, 3 * coverage)
+    signals["overall_meaning"] = np.where(meaning.known, meaning.overall, 3 * coverage)
+    signals["nearby_meaning"] = of_neighbours(corpus, rows, signals["meaning"], _AROUND).max(axis=1)
+    signals["feedback"] = meaning.likeness_to(_top(weigh(signals), _FEEDBACK))
+    return Pool(rows, signals, meaning, coverage, starts, shares + meaning.by_passage)
+
+
+def of_neighbours(corpus: Corpus, rows: Rows, values: Scores, steps: Sequence[int]) -> Scores:
+    """The values of each row's neighbours; 0 for those outside `rows`."""
+    spread = np.zeros(len(corpus) + 1, np.float32)
+    spread[rows] = values
+    return spread[corpus.neighbours(rows, steps)]
+
+
+def _text_signals(corpus: Corpus, query: Query, matches: Matches) -> dict[str, Scores]:
+    nothing = np.zeros(len(corpus), np.float32)
+    speaker: Scores = nothing
+    if len(query.speakers) == 1:
+        speaker = corpus["name"] == query.speakers[0]
+    elif query.asks_assistant:
+        speaker = ~corpus["by_user"]
+    return {
+        "keywords": _of_best(matches.in_message()),
+        "phrase": matches.phrases(),
+        "nearby_keywords": _of_best(matches.in_neighbourhood()),
+        "sitting_keywords": _of_best(matches.in_sitting()),
+        "literal": matches.literals(),
+        "speaker": speaker,
+        "date": _closeness(corpus["at"], query) if query.periods else nothing,
+        "answer_type": corpus[query.wants] if query.wants else nothing,
+        # Between named people, neither is "the user".
+        "by_user": nothing if query.asks_assistant else corpus["by_user"] & (corpus["name"] < 0),
+        "first_person": nothing if query.asks_assistant else corpus["first_person"],
+        "novelty": np.log1p(corpus.new_terms.values),
+        "bare_question": corpus["bare_question"],
+    }
+
+
+def _closeness(times: Scores, query: Query) -> Scores:
+    """1 inside a period, and fading outside it: slowly afterwards, since people tell of things days later."""
+    closeness = np.zeros(len(times), np.float32)
+    for start, end in query.periods:
+        days = np.maximum(times - end.timestamp(), 0) / 5 + np.maximum(start.timestamp() - times, 0) / 1.5
+        np.maximum(closeness, np.exp(-days / _DAY), out=closeness)
+    return closeness
+
+
+def _of_best(scores: Scores) -> Scores:
+    return scores / np.float32(max(float(scores.max()), 1e-9))
+
+
+def _top(scores: Scores, count: int) -> Rows:
+    """The positions of the highest scores; among equals, the latest."""
+    if len(scores) <= count:
+        return np.arange(len(scores))
+    bar = np.partition(scores, -count)[-count]
+    above = np.flatnonzero(scores > bar)
+    return np.concatenate([above, np.flatnonzero(scores == bar)[len(above) - count :]])

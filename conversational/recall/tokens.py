@@ -1,0 +1,91 @@
+"""Count tokens with tiktoken, or estimate them on the high side until its vocabulary is there."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import os
+import re
+import tempfile
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from conversational.inputs import offline
+
+_VOCABULARY_URL = "https://openaipublic.blob.core.windows.net/encodings/cl100k_base.tiktoken"
+# tiktoken is slow on a very long run of one character, and panics on a longer one.
+_SLICE_CHARS = 4000
+_REMEMBERED = 4096
+_PIECE = re.compile(r" ?[A-Za-z][a-z]{0,3}|\d{1,2}| {1,8}|[^\x80-\U0010ffff]")
+
+
+def _estimate(text: str) -> int:
+    pieces = len(_PIECE.findall(text))
+    if text.isascii():
+        return pieces
+    # Text outside ASCII takes at most a token for each byte, and nearly always a byte less for each character.
+    return (
+        pieces + len(text.encode(errors="replace")) - len(text) + sum(character > "\u07ff" for character in text) // 2
+    )
+
+
+class _Counter:
+    def __init__(self) -> None:
+        # Counts are remembered by hash, so that forgotten text is not kept alive.
+        self._state: tuple[Callable[[str], int], dict[int, int]] = (_estimate, {})
+        if _vocabulary_is_cached():
+            self._load()
+        elif not offline():
+            # tiktoken's download has no timeout, so it is tried once, and nobody waits for it.
+            threading.Thread(target=self._load, name="conversational-tiktoken", daemon=True).start()
+
+    def _load(self) -> None:
+        import tiktoken
+        from tiktoken_ext.openai_public import cl100k_base
+
+        # Not `get_encoding`, which would hold a lock that the user's own calls need.
+        with suppress(OSError, ValueError):
+            encode = tiktoken.Encoding(**cl100k_base()).encode_ordinary
+            self._state = (lambda text: len(encode(text)), {})
+
+    def count(self, text: str) -> int:
+        counter, known = self._state
+        if (tokens := known.get(hash(text))) is None:
+            if len(known) > _REMEMBERED:
+                known.clear()
+            tokens = known[hash(text)] = counter(text)
+        return tokens
+
+
+@functools.cache
+def _counter() -> _Counter:
+    return _Counter()
+
+
+def _vocabulary_is_cached() -> bool:
+    default = os.environ.get("DATA_GYM_CACHE_DIR", os.path.join(tempfile.gettempdir(), "data-gym-cache"))
+    folder = os.environ.get("TIKTOKEN_CACHE_DIR", default)
+    name = hashlib.sha1(_VOCABULARY_URL.encode(), usedforsecurity=False).hexdigest()
+    return bool(folder) and Path(folder, name).is_file()
+
+
+def count_tokens(text: str, stop_above: float = float("inf")) -> int:
+    tokens = 0
+    for start in range(0, len(text), _SLICE_CHARS):
+        tokens += _counter().count(text[start : start + _SLICE_CHARS])
+        if tokens > stop_above:
+            break
+    return tokens
+
+
+def shorten(text: str, tokens: int) -> str:
+    """The start and the end of `text`, within so many tokens."""
+    keep = min(len(text), 8 * tokens)
+    short = text
+    while (counted := count_tokens(short, tokens * 8)) > tokens and keep > 0:
+        if short is not text:
+            keep = min(keep - 1, keep * tokens // counted)
+        short = f"{text[: keep // 2]} […] {text[len(text) - keep // 2 :]}"
+    return short if counted <= tokens else ""

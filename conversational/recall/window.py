@@ -1,0 +1,120 @@
+"""The recent window: a session's last turns, less those that the caller has supplied."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+
+from langchain_core.messages import BaseMessage, HumanMessage
+
+from conversational.messages import to_message, whole_pairs, wording
+from conversational.recall.budget import least_cost
+from conversational.records import Record
+
+# A message edited on a fork keeps its id in the thread, so its stored copy gets this and a key after the id.
+FORK_MARK = "~fork-"
+# How far the window widens past its count, through turns that have no user message.
+_WIDENING_TURNS = 4
+
+
+class Supplied:
+    """The messages that the agent will have anyway. The user's messages at the end are the new ones."""
+
+    def __init__(self, messages: Sequence[BaseMessage]) -> None:
+        new = len(messages)
+        while new and isinstance(messages[new - 1], HumanMessage):
+            new -= 1
+        self.ids = {message.id for message in messages}
+        self.question = [wording(message) for message in messages[new:]]
+        self.wordings = Counter(wording(message) for message in messages[:new])
+
+    def has_id(self, record: Record) -> bool:
+        return record.id.partition(FORK_MARK)[0] in self.ids
+
+
+@dataclass
+class Window:
+    # What memory adds, oldest first.
+    turns: list[list[BaseMessage]] = field(default_factory=list)
+    # How many of those turns are older than one that the caller supplied.
+    older: int = 0
+    # Every record that the agent gets, from memory or from the caller.
+    seqs: set[int] = field(default_factory=set)
+    # The next turn back, if the budget cut the window short.
+    overflow: list[Record] = field(default_factory=list)
+    # The ids under which the new question is stored already, if this is another attempt at it.
+    retried: list[str] = field(default_factory=list)
+    last_turn: list[Record] = field(default_factory=list)
+
+
+def turns_backwards(records: Sequence[Record], hidden: Collection[int] = ()) -> Iterator[list[Record]]:
+    """Turns, latest first. Several exchanges stored in one call count as several."""
+    turn: list[Record] = []
+    for record in reversed(records):
+        if record.seq in hidden or record.role not in ("user", "assistant", "tool"):
+            continue
+        if turn and turn[-1].role != "tool":
+            opens = turn[-1].role == "user"
+            # A reply stored by itself belongs with the question before it.
+            if (opens and record.role != "user") or (
+                record.turn_id != turn[-1].turn_id and (opens or record.role == "assistant")
+            ):
+                yield turn[::-1]
+                turn = []
+        turn.append(record)
+    if turn:
+        yield turn[::-1]
+
+
+def recent_window(
+    records: Sequence[Record], count: int | None, budget: int | None, hidden: Collection[int], supplied: Supplied
+) -> Window:
+    window, unmatched = Window(), supplied.wordings.copy()
+    counted = spent = widened = 0
+    passed_supplied = False
+    turns = turns_backwards(records, hidden)
+    for turn in turns:
+        present = _take_matches(turn, supplied, unmatched)
+        if not window.last_turn:
+            window.last_turn = turn
+            if _is_earlier_attempt(turn, present, supplied, records):
+                window.retried, present = [record.id for record in turn if record.role == "user"], True
+        if count is not None and counted >= count:
+            opens_with_user = not window.turns or isinstance(window.turns[-1][0], HumanMessage)
+            if opens_with_user or (widened := widened + 1) > _WIDENING_TURNS:
+                break
+        messages = whole_pairs([to_message(record) for record in turn])
+        if messages and not present:
+            spent += 0 if budget is None else least_cost(messages, budget)
+            if budget is not None and spent > budget and window.turns:
+                window.overflow = turn
+                break
+            window.turns.append(messages)
+            window.older += passed_supplied
+        passed_supplied = passed_supplied or present
+        window.seqs.update(record.seq for record in turn)
+        counted += sum(message.type != "tool" and not getattr(message, "tool_calls", None) for message in messages)
+    window.turns.reverse()
+    return window
+
+
+def _take_matches(turn: Sequence[Record], supplied: Supplied, unmatched: Counter[tuple[str, str]]) -> bool:
+    """Whether the caller has any of this turn. Each supplied message vouches for one record only."""
+    present = False
+    for record in turn:
+        if record.text and unmatched[record.role, record.text] > 0:
+            unmatched[record.role, record.text] -= 1
+            present = True
+        present = present or supplied.has_id(record)
+    return present
+
+
+def _is_earlier_attempt(turn: Sequence[Record], present: bool, supplied: Supplied, records: Sequence[Record]) -> bool:
+    """Whether the last stored turn asked what is being asked now, and is being continued or regenerated."""
+    asked = [(record.role, record.text) for record in turn if record.role == "user"]
+    if len(asked) == len(turn):
+        return asked == supplied.question or (present and not supplied.question)
+    # A client that resends its transcript would have included that turn, had it accepted the reply.
+    resends = any((record.role, record.text) in supplied.wordings for record in records[-len(turn) - 4 : -len(turn)])
+    return bool(asked) and asked == supplied.question and resends and not present

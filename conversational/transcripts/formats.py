@@ -1,0 +1,125 @@
+"""Recognise a transcript's format, and read it as records. A record of no named session has an empty `session_id`."""
+
+from __future__ import annotations
+
+import hashlib
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from langchain_core.messages import BaseMessage, messages_from_dict
+
+from conversational.errors import InvalidInputError
+from conversational.inputs import as_timestamp, optional_id
+from conversational.messages import as_message, to_record
+from conversational.textfiles import open_text
+from conversational.transcripts.chatgpt import chatgpt_messages
+from conversational.transcripts.dump_format import FORMAT, Entry, Owner, check_header, parse_entry
+from conversational.transcripts.json_stream import BadLine, json_values
+
+_TIME_KEYS = ("at", "timestamp", "created_at", "createdat", "create_time", "created", "time", "date")
+_ROLES = {"bot": "assistant", "model": "assistant"}
+_MILLISECONDS_FROM = 1e11
+
+
+def read_transcript(path: Path) -> Iterator[Entry]:
+    reader, empty = _Reader(), True
+    with open_text(path) as file:
+        try:
+            for line, value in json_values(file):
+                empty = False
+                try:
+                    yield from reader.entries(value, {})
+                except InvalidInputError as error:
+                    raise BadLine(line, str(error)) from None
+        except BadLine as bad:
+            problem = bad.problem if bad.problem.endswith((".", "?")) else f"{bad.problem}."
+            raise InvalidInputError(f"{path}, line {bad.line}: {problem} Nothing was imported.") from None
+    if empty:
+        raise InvalidInputError(f"{path} holds no messages. Name a JSON or JSON Lines transcript.")
+
+
+@dataclass
+class _Thread:
+    at: float | None = None
+    digest: str = ""
+    turn_id: str = ""
+    role: str = ""
+
+
+class _Reader:
+    def __init__(self) -> None:
+        self._threads: dict[str, _Thread] = {}
+        self._now = round(time.time(), 6)
+
+    def entries(self, value: Any, outer: dict[str, Any]) -> Iterator[Entry]:
+        if not isinstance(value, dict):
+            raise InvalidInputError("Expected an object with 'role' and 'content'. Correct or remove it.")
+        fields = {str(key).strip().lower(): item for key, item in value.items()}
+        if fields.get("format") == FORMAT:
+            check_header(fields)
+        elif "kind" in fields and ("text" in fields or "role" not in fields):
+            yield parse_entry(fields)
+        elif "mapping" in fields:
+            for message in chatgpt_messages(fields):
+                yield from self._message(message)
+        elif isinstance(fields.get("messages"), list) and not outer:
+            shared = {key: fields.get(key) for key in ("session_id", "user_id")}
+            for number, item in enumerate(fields["messages"], 1):
+                try:
+                    yield from self.entries(item, shared)
+                except InvalidInputError as error:
+                    raise InvalidInputError(f"message {number}: {error}") from None
+        else:
+            yield from self._message(outer | fields)
+
+    def _message(self, fields: dict[str, Any]) -> Iterator[Entry]:
+        session_id, user_id = (optional_id(fields.pop(name, None), name) for name in ("session_id", "user_id"))
+        if user_id:
+            yield Owner(session_id or "", user_id)
+        thread = self._threads.setdefault(session_id or "", _Thread())
+        at = _take_time(fields)
+        thread.at = thread.at if at is None else at
+        message = _as_message(fields)
+        record = to_record(message, session_id or "", "", self._now if thread.at is None else thread.at)
+        # An id that depends on everything before it: loading a file again, even after it has grown, repeats nothing.
+        chained = ascii((thread.digest, record.role, record.name, record.text, record.extra, message.id, thread.at))
+        thread.digest = hashlib.sha256(chained.encode()).hexdigest()[:32]
+        if not thread.turn_id or (record.role == "user" and thread.role in ("assistant", "tool")):
+            thread.turn_id = hashlib.sha256(f"{session_id}:{thread.digest}".encode()).hexdigest()[:32]
+        thread.role = record.role
+        yield record._replace(id=record.id if message.id else thread.digest, turn_id=thread.turn_id)
+
+
+def _take_time(fields: dict[str, Any]) -> float | None:
+    key = next((key for key in _TIME_KEYS if fields.get(key) not in (None, "")), None)
+    if key is None:
+        fields.pop("at", None)
+        return None
+    value = fields.pop(key)
+    if isinstance(value, str) and len(value) > 8 and value.strip().replace(".", "", 1).isdecimal():
+        value = float(value)
+    if isinstance(value, int | float) and _MILLISECONDS_FROM < value < 1e15:
+        value /= 1000
+    return as_timestamp(value, repr(key))
+
+
+def _as_message(fields: dict[str, Any]) -> BaseMessage:
+    role = str(fields.get("role") or fields.get("type")).strip().lower()
+    message = None
+    if isinstance(fields.get("data"), dict) and "content" not in fields:
+        try:
+            message = as_message(messages_from_dict([{"type": role, "data": fields["data"]}])[0])
+        except (ValueError, TypeError, KeyError):
+            message = None
+    elif "content" in fields or "tool_calls" in fields:
+        given = {key: value for key, value in fields.items() if value is not None and key != "type"}
+        message = as_message({"content": "", **given, "role": _ROLES.get(role, role)})
+    if message is None:
+        raise InvalidInputError(
+            "This is not a message. It needs a 'role' (user, assistant, system or tool) and a 'content' that is text "
+            "or a list of blocks; a tool's also needs 'tool_call_id'."
+        )
+    return message
