@@ -1,0 +1,71 @@
+"""A streaming chat in the terminal."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import openai
+from langchain_core.language_models import BaseChatModel
+
+from conversational.display import printable
+from conversational.embedders.openai import api_key
+from conversational.errors import ConversationalError
+from conversational.graph.wrapper import with_memory
+from conversational.memory.base import Memory
+
+
+class ModelError(ConversationalError):
+    pass
+
+
+def chat_model(name: str, base_url: str | None) -> BaseChatModel:
+    settings: dict[str, Any] = {"api_key": api_key(base_url), "base_url": base_url or os.environ.get("OPENAI_BASE_URL")}
+    from langchain_openai import ChatOpenAI
+
+    return ChatOpenAI(model=name, timeout=120, max_retries=1, **settings)
+
+
+@contextmanager
+def model_errors() -> Iterator[None]:
+    try:
+        yield
+    except openai.OpenAIError as error:  # Its message can quote the key.
+        raise ModelError(
+            f"The model failed with {type(error).__name__}. Check --model, --base-url and OPENAI_API_KEY."
+        ) from None
+
+
+def run_chat(model: BaseChatModel, memory: Memory, session_id: str, user_id: str | None) -> None:
+    chat, ids = with_memory(model, memory), {"session_id": session_id, "user_id": user_id}
+    interactive = sys.stdin.isatty()
+    memory.recall("hello", session_id=session_id, user_id=user_id)  # Checks the ids, and loads the embedder, up front.
+    if interactive:
+        with suppress(ImportError):
+            import readline  # noqa: F401  Gives input() line editing.
+        print(f"{memory.count(session_id):,} messages remembered. End with /exit or Ctrl-D.")
+    while (line := _read("you> " if interactive else "")) is not None:
+        if not line:
+            continue
+        print("assistant> " * interactive, end="", flush=True)
+        try:
+            with model_errors():
+                for token, _ in chat.stream({"messages": [("user", line)], **ids}, stream_mode="messages"):
+                    print(printable(token.text), end="", flush=True)
+        except (KeyboardInterrupt, ModelError) as error:
+            if not interactive:
+                raise
+            print(f"\n{str(error) or 'Stopped.'} That turn was not stored.", end="")
+        print()
+
+
+def _read(prompt: str) -> str | None:
+    try:
+        line = input(prompt).strip()
+    except (EOFError, KeyboardInterrupt):
+        print(end="\n" * bool(prompt))
+        return None
+    return None if line.lower() in ("/exit", "/quit") else line

@@ -1,0 +1,90 @@
+"""Print data as a table or as JSON. Stored text never reaches the terminal as markup or escapes."""
+
+from __future__ import annotations
+
+import json
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING, Any
+
+from conversational import display
+from conversational.display import printable
+
+if TYPE_CHECKING:
+    from conversational.memory.base import Memory
+    from conversational.records import Hit, Record, Session
+
+
+def _json(value: Any) -> None:
+    print(json.dumps(value, indent=2, default=datetime.isoformat))
+
+
+def _table(columns: Sequence[str], rows: Iterable[Sequence[str]], empty: str) -> None:
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    table = Table(box=None, pad_edge=False, header_style="dim")
+    for name in columns:
+        table.add_column(name, overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(printable(cell)) for cell in row))
+    # Into a pipe, lines are not wrapped, so that grep finds whole phrases.
+    console = Console(width=None if sys.stdout.isatty() else 100_000, highlight=False)
+    with console.capture() as captured:
+        console.print(table if table.row_count else empty)
+    print("\n".join(line.rstrip() for line in captured.get().rstrip().split("\n")))
+
+
+def sessions(found: Sequence[Session], as_json: bool) -> None:
+    if as_json:
+        return _json([{key: value for key, value in vars(session).items() if key != "last_seq"} for session in found])
+    table = display.sessions_table(found)
+    return _table(table.columns, table.rows, "No sessions.")
+
+
+def transcript(records: Sequence[Record], pins: Mapping[str, str], as_json: bool) -> None:
+    times = [datetime.fromtimestamp(record.at, UTC) for record in records]
+    if as_json:
+        return _json(
+            [
+                {"id": r.id, "turn_id": r.turn_id, "at": at, "role": r.role, "name": r.name, "content": r.text}
+                for r, at in zip(records, times, strict=True)
+            ]
+        )
+    rows = [["pinned", key, text] for key, text in pins.items()]
+    rows += [
+        [f"{at:%Y-%m-%d %H:%M}", f"{r.role} {r.name or ''}".strip(), r.text]
+        for r, at in zip(records, times, strict=True)
+    ]
+    return _table(["time (UTC)", "speaker", "text"], rows, "No messages.")
+
+
+def hits(found: Sequence[Hit], as_json: bool) -> None:
+    if as_json:
+        from conversational.messages import role_of
+
+        fields = ("excerpt", "similarity", "cosine", "reason", "at", "session_id", "turn_id")
+        return _json(
+            [
+                {"id": hit.message.id, "role": role_of(hit.message), **{name: getattr(hit, name) for name in fields}}
+                for hit in found
+            ]
+        )
+    table = display.hits_table("", found)
+    rows = [[*row[:2], hit.session_id, *row[3:]] for row, hit in zip(table.rows, found, strict=True)]
+    return _table(["similarity", "date", "session", "speaker", "text"], rows, "Nothing related was found.")
+
+
+def count(what: str, messages: int, as_json: bool) -> None:
+    print(json.dumps({what: messages}) if as_json else f"{messages:,} message{'s' * (messages != 1)} {what}.")
+
+
+def export(memory: Memory, session_id: str | None, user_id: str | None) -> None:
+    from conversational.inputs import optional_id
+    from conversational.memory.transfer import entries_of
+    from conversational.transcripts.dump_format import write_entries
+
+    ids = optional_id(session_id, "session_id"), optional_id(user_id, "user_id")
+    write_entries(sys.stdout, entries_of(memory._log, *ids), ascii_only=True)

@@ -1,0 +1,162 @@
+"""Which of an agent's messages make up this turn."""
+
+from __future__ import annotations
+
+import hashlib
+import threading
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, RemoveMessage, SystemMessage, ToolMessage
+
+from conversational.messages import as_message, calls_of, text_of, whole_pairs, wording
+
+# Messages in order, each under its id or, lacking one, under a digest of its words.
+Keyed = dict[str, BaseMessage]
+
+_BY_TEXT = "text:"
+_HANDOFF_MARKS = ("__handoff_destination", "__is_handoff_back")
+
+
+def keyed(items: Iterable[Any]) -> Keyed:
+    messages: Keyed = {}
+    seen: Counter[str] = Counter()
+    for item in items:
+        message = item if type(item) in (HumanMessage, AIMessage, ToolMessage) else as_message(item)
+        if message is None or isinstance(message, RemoveMessage):
+            continue
+        if not (key := message.id):
+            digest = hashlib.sha256(ascii(wording(message)).encode()).hexdigest()[:16]
+            seen[digest] += 1
+            key = f"{_BY_TEXT}{digest}:{seen[digest]}"
+        messages[key] = message
+    return messages
+
+
+def is_summary(message: BaseMessage) -> bool:
+    return message.additional_kwargs.get("lc_source") == "summarization"
+
+
+def _is_users(message: BaseMessage) -> bool:
+    return isinstance(message, HumanMessage) and not is_summary(message)
+
+
+def _is_answer(message: BaseMessage) -> bool:
+    return isinstance(message, AIMessage) and not message.tool_calls
+
+
+def latest_request(messages: Keyed) -> Keyed:
+    """The user's last run of messages, wherever it stands."""
+    found: list[str] = []
+    for key in reversed(messages):
+        if _is_users(messages[key]):
+            found.append(key)
+        elif found and not isinstance(messages[key], SystemMessage):
+            break
+    return {key: messages[key] for key in reversed(found)}
+
+
+def open_question(messages: Keyed) -> Keyed:
+    """That run, unless the messages end in an answer. Tool calls and hand-offs after it leave it open."""
+    return {} if not messages or _is_answer(next(reversed(messages.values()))) else latest_request(messages)
+
+
+class Exchange:
+    """Follows the agent's message list from step to step. The last version of each message is the one stored.
+
+    `earlier` are the keys of messages from before this turn. `replaces` says that a write replaces the whole list,
+    so that a missing message was not removed on purpose.
+    """
+
+    def __init__(
+        self, question: Keyed, earlier: Collection[str], *, replaces: bool = False, resumed: bool = False
+    ) -> None:
+        self.question = dict(question)
+        self._replies: Keyed = {}
+        self._earlier = set(earlier).difference(question)
+        self._replaces = replaces
+        self._present: Collection[str] = () if resumed else set(question)
+        self._lock = threading.Lock()
+
+    def observe(self, items: Iterable[Any]) -> None:
+        now = keyed(items)
+        with self._lock:
+            summarised = any(is_summary(now[key]) for key in now.keys() - self._present - self._earlier)
+            self._follow_question(now, summarised)
+            for key in list(self._replies):
+                if key not in now and key in self._present and not summarised:
+                    del self._replies[key]
+            after_question = not any(key in now for key in self.question)
+            # In a list that starts afresh, a reply may read like an earlier message and still be new.
+            afresh = after_question and self._replaces
+            for key, message in now.items():
+                if key in self.question:
+                    after_question = True
+                elif not after_question:
+                    self._earlier.add(key)
+                elif isinstance(message, AIMessage | ToolMessage) and (
+                    key not in self._earlier or (afresh and key.startswith(_BY_TEXT))
+                ):
+                    self._replies[key] = message
+            self._present = now.keys()
+
+    def _follow_question(self, now: Keyed, summarised: bool) -> None:
+        followed: Keyed = {}
+        for key, asked in self.question.items():
+            if key in now:
+                followed[key] = now[key].model_copy(update={"id": asked.id}) if now[key].id != asked.id else now[key]
+            elif key not in self._present or summarised:
+                followed[key] = asked
+            elif rebuilt := self._rebuilt(asked, now, followed):
+                followed[rebuilt] = now[rebuilt].model_copy(update={"id": asked.id})
+            elif self._replaces:
+                followed[key] = asked
+        self.question = followed
+
+    def _rebuilt(self, asked: BaseMessage, now: Keyed, taken: Keyed) -> str | None:
+        """The key of the message that has taken a question's place, in the same words or rewritten."""
+        fresh = [
+            key
+            for key in now
+            if _is_users(now[key]) and not any(key in old for old in (self._present, self._earlier, taken))
+        ]
+        same = [key for key in fresh if wording(now[key]) == wording(asked)]
+        return next(reversed(same or fresh), None)
+
+    def reply(self, with_tools: bool) -> list[BaseMessage]:
+        """The final answer, after the tool calls and their results if those are wanted."""
+        replies = list(self._replies.values())
+        if not replies:
+            return []
+        last = replies[-1]
+        answer: BaseMessage | None
+        if isinstance(last, ToolMessage) and not _is_handoff(last):
+            answer = AIMessage(text_of(last))  # A tool that returns directly, or structured output.
+        elif isinstance(last, AIMessage) and last.tool_calls:
+            answer = AIMessage(text_of(last), id=last.id, name=last.name) if text_of(last) else None
+            replies.pop()
+        else:
+            spoken = [message for message in replies if _is_answer(message) and message.content]
+            answer = spoken[-1] if spoken else None
+        steps = [m for m in replies if (calls_of(m) or isinstance(m, ToolMessage)) and not _is_handoff(m)]
+        steps = [m for m in whole_pairs(steps) if not _is_answer(m)] if with_tools else []
+        return [*steps, answer] if answer else steps
+
+
+def _is_handoff(message: BaseMessage) -> bool:
+    return any(mark in message.response_metadata for mark in _HANDOFF_MARKS)
+
+
+def earlier_than(question: Collection[str], messages: Mapping[str, BaseMessage]) -> list[str]:
+    """The keys before the question, for a turn that is resumed; none, if it has been summarised away."""
+    keys = list(messages)
+    return next((keys[:position] for position, key in enumerate(keys) if key in question), [])
+
+
+def already_said(messages: Keyed) -> list[str]:
+    """The keys of a new turn's input that are not its own: all but the tool calls and results at its end."""
+    keys = list(messages)
+    while keys and (calls_of(messages[keys[-1]]) or isinstance(messages[keys[-1]], ToolMessage)):
+        keys.pop()
+    return keys
