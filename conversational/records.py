@@ -129,8 +129,8 @@ class Recall:
     errors: list[str] = field(default_factory=list)
     # How many of `history` are older than the messages that the caller supplied.
     _older: int = field(default=0, repr=False, compare=False)
-    # The ids under which an earlier attempt stored this turn's question.
-    _retried: list[str] = field(default_factory=list, repr=False, compare=False)
+    # The ids to store this turn's question under, if not its own.
+    _question_ids: list[str] = field(default_factory=list, repr=False, compare=False)
 
     def __str__(self) -> str:
         return display.recall_view(self).text()

@@ -84,7 +84,7 @@ class LocalEmbedder(Embedder, ForkAware):
                 (self._folder / name for name in names if (self._folder / name).is_file()), self._folder / names[0]
             )
         os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-        from huggingface_hub import hf_hub_download, try_to_load_from_cache
+        from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url, try_to_load_from_cache
         from huggingface_hub.errors import EntryNotFoundError
 
         revision = _DEFAULT_REVISION if self.named_exactly else None
@@ -93,6 +93,8 @@ class LocalEmbedder(Embedder, ForkAware):
                 return Path(cached)
         for name in names if download else ():
             with suppress(EntryNotFoundError):
+                # This fails at once without a network, where the download would retry for half a minute.
+                get_hf_file_metadata(hf_hub_url(self._source, name, revision=revision))
                 return Path(hf_hub_download(self._source, name, revision=revision))  # Shows a progress bar.
         raise FileNotFoundError(names[0])
 

@@ -112,7 +112,7 @@ class KeyedAgent(Agent):
     def asked(self, input: Any) -> list[Any]:
         question = fields_of(input).get(self._input_key)
         history = self.messages_in(fields_of(input)) if isinstance(fields_of(input).get(self.key), list) else []
-        return [] if question in (None, "") else [*history, HumanMessage(as_text(question))]
+        return [] if question in (None, "") else [*history, HumanMessage(as_text(question), id=None)]
 
     def held(self, channels: Mapping[str, Any]) -> list[Any]:
         history = fields_of(self._state(channels)).get(self.key)

@@ -51,7 +51,7 @@ class _LastReply(BaseCallbackHandler):
 
 class _Call:
     def __init__(self, agent: Any, options: Options) -> None:
-        self._runnable: Runnable[Any, Any] = coerce_to_runnable(agent, name=None, trace=False)
+        self._runnable: Runnable[Any, Any] = coerce_to_runnable(agent, name=None, trace=True)
         self._output_key = options.output_key
         self._takes_list = isinstance(agent, Runnable) and _takes_list(agent)
         first: Any = getattr(agent, "first", None)

@@ -8,6 +8,11 @@ from typing import Any
 _INTERRUPT = "__interrupt__"
 
 
+def _is_afterword(mode: str, data: Any) -> bool:
+    """Whether a chunk tells of the step that has ended, and so does not show that another follows."""
+    return mode == "checkpoints" or (mode == "tasks" and "result" in data) or (mode == "debug" and data["type"] != "task")
+
+
 class Relay:
     """The last `values` chunk carries the report, so each is held back until it is known not to be the last.
 
@@ -23,7 +28,7 @@ class Relay:
         self.modes: list[Any] = sorted(self._wanted | {"updates", "values", "tasks"})
         self._own_namespace: tuple[str, ...] | None = None
         self._held: list[dict[str, Any]] = []
-        self._last_values: dict[str, Any] | None = None
+        self._last_values: Any = None
         self.interrupted = False
 
     def accept(self, chunk: Any) -> list[Any]:
@@ -39,12 +44,12 @@ class Relay:
             part = {**part, "data": self._hide(data)}
         stops = own and mode == "updates" and isinstance(data, dict) and _INTERRUPT in data
         self.interrupted = self.interrupted or stops
-        if self._held and (stops or mode == "checkpoints" or (mode == "debug" and data["type"] == "checkpoint")):
+        if self._held and (stops or _is_afterword(mode, data)):
             self._held.append(part)
             return []
         ready = self.release()
         if own and mode == "values":
-            self._last_values = part
+            self._last_values = data
             if mode in self._wanted:
                 self._held = [part]
                 return ready
@@ -55,14 +60,15 @@ class Relay:
         return self._shaped(held)
 
     def conclude(self, report: Mapping[str, Any] | None) -> Any:
-        """Add the report to the last values, and return them."""
-        if self._last_values is None:
-            return None
-        data = self._last_values["data"]
-        if report is not None and isinstance(data, dict):
-            data = {**data, "memory_report": report}
-            self._held[:1] = [{**self._last_values, "data": data}]
-        return data
+        """Add the report to the last values, and return them.
+
+        In place, since steps that write nothing may have followed, and the chunk be with the caller already.
+        """
+        if not isinstance(self._last_values, dict):
+            return self._last_values
+        if report is not None:
+            self._last_values["memory_report"] = report
+        return {key: value for key, value in self._last_values.items() if key != _INTERRUPT}
 
     def _shaped(self, parts: Sequence[dict[str, Any]]) -> list[Any]:
         shaped = []

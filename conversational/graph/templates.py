@@ -34,7 +34,6 @@ class RecallPrompt(BaseChatPromptTemplate, AgentMiddleware):
     state_schema: ClassVar[Any] = AgentState  # type: ignore[misc]
     tools: ClassVar[Any] = ()  # type: ignore[misc]
     transformers: ClassVar[Any] = ()  # type: ignore[misc]
-    name: str = "recall_prompt"
 
     def format(self, **kwargs: Any) -> str:
         """The filled template. It is filled in one pass, so braces in recalled text are never expanded."""
@@ -100,4 +99,4 @@ def recall_prompt(template: str) -> RecallPrompt:
                 f"The template cannot fill {{{place}}}. {suggestion(place, _PLACES)} "
                 "Write {{ and }} for literal braces."
             )
-    return RecallPrompt(template=template, input_variables=sorted(set(places)))
+    return RecallPrompt(name="recall_prompt", template=template, input_variables=sorted(set(places)))

@@ -112,9 +112,9 @@ class ActiveTurn:
             recalled = Recall(errors=[describe(error)])
         if recalled.errors and self.options.fail_on_recall_error:
             raise MemoryRecallError(f"Recall was incomplete. {' '.join(recalled.errors)}")
-        # An overridden `recall` may not heed `messages`.
+        had = supplied.keys() - question.keys()  # An overridden `recall` may not heed `messages`.
         self.recalled = replace(
-            recalled, history=[message for message in recalled.history if message.id not in supplied]
+            recalled, history=[message for message in recalled.history if message.id not in had]
         )
         self.report |= {
             "history": [message.id for message in self.recalled.history],
@@ -127,10 +127,10 @@ class ActiveTurn:
         return self.recalled
 
     def store(self, question: Sequence[BaseMessage], reply: Sequence[BaseMessage]) -> None:
-        retried = self.recalled._retried
-        if len(retried) == len(question):
+        ids = self.recalled._question_ids
+        if len(ids) == len(question):
             question = [
-                message.model_copy(update={"id": known}) for message, known in zip(question, retried, strict=True)
+                message.model_copy(update={"id": known}) for message, known in zip(question, ids, strict=True)
             ]
         messages = ThreadTurn([*question, *reply])
         messages.branch = self.branch

@@ -101,7 +101,7 @@ class Memory:
         recall = fit(pins, window.turns, window.older, hits, chosen.max_context_tokens)
         overflow = [Dropped(record.id, OVER_BUDGET, record.text[:200]) for record in window.overflow]
         dropped = recall.dropped + overflow + dropped
-        return replace(recall, dropped=dropped, errors=request.errors, _retried=window.retried)
+        return replace(recall, dropped=dropped, errors=request.errors, _question_ids=window.question_ids)
 
     def search(
         self,

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
+from uuid import uuid4
 
 from langchain_core.messages import BaseMessage, HumanMessage
 
@@ -25,7 +26,9 @@ class Supplied:
         new = len(messages)
         while new and isinstance(messages[new - 1], HumanMessage):
             new -= 1
-        self.ids = {message.id for message in messages}
+        # A message object makes up its own id. Sent again as a new question, it is a new message.
+        self.made_up_ids = {message.id for message in messages[new:] if "id" not in message.model_fields_set}
+        self.ids = {message.id for message in messages} - self.made_up_ids
         self.question = [wording(message) for message in messages[new:]]
         self.wordings = Counter(wording(message) for message in messages[:new])
 
@@ -43,8 +46,8 @@ class Window:
     seqs: set[int] = field(default_factory=set)
     # The next turn back, if the budget cut the window short.
     overflow: list[Record] = field(default_factory=list)
-    # The ids under which the new question is stored already, if this is another attempt at it.
-    retried: list[str] = field(default_factory=list)
+    # The ids to store the new question under, if not its own: an earlier attempt's, or fresh ones.
+    question_ids: list[str] = field(default_factory=list)
     last_turn: list[Record] = field(default_factory=list)
 
 
@@ -79,7 +82,7 @@ def recent_window(
         if not window.last_turn:
             window.last_turn = turn
             if _is_earlier_attempt(turn, present, supplied, records):
-                window.retried, present = [record.id for record in turn if record.role == "user"], True
+                window.question_ids, present = [record.id for record in turn if record.role == "user"], True
         if count is not None and counted >= count:
             opens_with_user = not window.turns or isinstance(window.turns[-1][0], HumanMessage)
             if opens_with_user or (widened := widened + 1) > _WIDENING_TURNS:
@@ -95,6 +98,8 @@ def recent_window(
         passed_supplied = passed_supplied or present
         window.seqs.update(record.seq for record in turn)
         counted += sum(message.type != "tool" and not getattr(message, "tool_calls", None) for message in messages)
+    if supplied.made_up_ids and not window.question_ids and any(r.id in supplied.made_up_ids for r in records):
+        window.question_ids = [str(uuid4()) for _ in supplied.question]
     window.turns.reverse()
     return window
 
