@@ -37,9 +37,9 @@ def measured(conversation, embedder):
     matrix.add({record.seq: embedder.embed_documents(embedded_texts(record)) for record in corpus.records})
     for question in conversation.questions:
         text = gist(question.text)
-        pool = measure(
-            corpus, read_query(text, corpus), embedder.embed_query(text), matrix, np.zeros(len(corpus), bool), 20
-        )
+        query = read_query(text, corpus)
+        asked = [embedder.embed_query(wording) for wording in (text, query.subject) if wording]
+        pool = measure(corpus, query, asked, matrix, np.zeros(len(corpus), bool), 20)
         shares = [(corpus.records[row].id in question.evidence) / len(question.evidence) for row in pool.rows]
         yield conversation.dataset, pool.signals, np.array(shares)
 

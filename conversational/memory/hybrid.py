@@ -64,7 +64,7 @@ class HybridRelevance(NoRelevance):
         self, scope: Scope, request: Request, window: Window, hidden: set[int], supplied: Supplied
     ) -> tuple[list[Hit], list[Dropped]]:
         ranking = self._rank(scope, request, hidden | window.seqs, RECALL_WAIT_SECONDS, supplied, window)
-        reasons = [(found, "repeats the question or another hit") for found in ranking.repeats]
+        reasons = [(found, "adds nothing new") for found in ranking.repeats]
         reasons += [(found, f"similarity {found.similarity:.2f} is too low") for found in ranking.unrelated]
         dropped = [Dropped(found.record.id, reason, found.excerpt[:200]) for found, reason in reasons]
         return [_hit(found) for found in ranking.found], dropped
@@ -87,7 +87,11 @@ class HybridRelevance(NoRelevance):
             return Ranking()
         query = read_query(request.text, corpus, window.last_turn)
         scope.errors = request.errors
+        asked = []
         if self._vectorizer and request.vector is not None:
+            asked.append(request.vector)
+            with suppress(EmbeddingError):  # The query's own vector will do.
+                asked += [self._vectorizer.embed_query(query.subject)] if query.subject else []
             space = self._vectorizer.spaces.require(len(request.vector))
             scope.collect_vectors(space)
             needed = {record.seq for record in query.context}
@@ -97,7 +101,7 @@ class HybridRelevance(NoRelevance):
                     request.errors.append(backlog.error)
                 scope.collect_vectors(space)
         while True:
-            pool = measure(corpus, query, request.vector, scope, hidden, request.limit)
+            pool = measure(corpus, query, asked, scope, hidden, request.limit)
             ranking = rank(corpus, query, pool, self._related_cosine, request.limit, request.min_similarity, hidden)
             # The caller may have a message under its id but in other words, such as before redaction.
             had = [corpus.row_of[found.record.seq] for found in ranking.found if supplied.has_id(found.record)]

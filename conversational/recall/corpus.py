@@ -94,7 +94,7 @@ class Corpus:
         records = [record for record in records if is_searchable(record)]
         if not records:
             return
-        first_row, first_token = len(self), len(self._tokens["term"].values)
+        first_row = len(self)
         term_ids = _TermIds(self.vocabulary).__getitem__
         terms: list[int] = []
         passages: list[tuple[int, int, int]] = []
@@ -130,7 +130,7 @@ class Corpus:
         self._tokens["row"].extend(np.repeat(rows, sizes))
         self._tokens["passage"].extend(np.repeat(numbers, sizes))
         self.records += records
-        self._derive(first_row, first_token)
+        self._derive(first_row)
         self._link()
 
     def remove(self, seqs: Collection[int]) -> None:
@@ -148,24 +148,16 @@ class Corpus:
             self.names = {name: numbers[old] for name, old in self.names.items() if old in numbers}
             self["name"][:] = [numbers.get(old, -1) for old in self["name"].tolist()]
         self._reset_derived()
-        self._derive(0, 0)
+        self._derive(0)
         self._link()
 
     def _reset_derived(self) -> None:
         self.row_of: dict[int, int] = {}
         self._latest: dict[int, int] = {}
-        self._used = Column(np.bool_)
-        self.new_terms = Column(np.float32)
         self.repeated = Column(np.bool_)
 
-    def _derive(self, first_row: int, first_token: int) -> None:
-        """Count the terms that each new row is first to use, and mark older rows that a new one repeats."""
-        terms, rows = (self._tokens[name].values[first_token:] for name in ("term", "row"))
-        self._used.extend(np.zeros(len(self.vocabulary) - len(self._used.values), bool))
-        unused = ~self._used.values[terms]
-        fresh, first = np.unique(terms[unused], return_index=True)
-        self._used.values[fresh] = True
-        self.new_terms.extend(np.bincount(rows[unused][first] - first_row, minlength=len(self) - first_row))
+    def _derive(self, first_row: int) -> None:
+        """Look up the new rows by `seq`, and mark older rows that a new one repeats."""
         self.repeated.extend(np.zeros(len(self) - first_row, bool))
         for row, wording in enumerate(self["wording"][first_row:].tolist(), first_row):
             self.row_of[self.records[row].seq] = row

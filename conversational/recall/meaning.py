@@ -31,13 +31,14 @@ class VectorSource(Protocol):
 
 
 class Meaning:
-    def __init__(self, corpus: Corpus, source: VectorSource, vector: Vectors | None, context: Sequence[Record]) -> None:
+    def __init__(self, corpus: Corpus, source: VectorSource, asked: Sequence[Vectors], context: Sequence[Record]) -> None:
         self._corpus, self._source = corpus, source
-        self._own = self.query = vector
+        self._own = self.query = asked[0] if asked else None
+        if len(asked) > 1:
+            self.query = _unit(asked[1] + CONTEXT_WEIGHT * asked[0])
         rows = np.array([corpus.row_of[record.seq] for record in context if record.seq in corpus.row_of], np.intp)
-        if vector is not None and len(rows):
-            blended = vector + CONTEXT_WEIGHT * _unit(self._fetch(rows).sum(axis=0))
-            self.query = _unit(blended)
+        if self.query is not None and len(rows):
+            self.query = _unit(self.query + CONTEXT_WEIGHT * _unit(self._fetch(rows).sum(axis=0)))
 
     def _fetch(self, rows: Rows) -> Vectors:
         return self._source.fetch(self._corpus["seq"][rows].tolist(), self._corpus["passages"][rows].tolist())
@@ -46,7 +47,7 @@ class Meaning:
         counts = self._corpus["passages"][rows]
         self._starts = starts
         self.by_passage: Scores = np.zeros(int(counts.sum()), np.float32)
-        self.best = self.overall = self.cosine = self.context_cosine = np.zeros(len(rows), np.float32)
+        self.score = self.cosine = self.context_cosine = np.zeros(len(rows), np.float32)
         self.known: NDArray[np.bool_] = np.zeros(len(rows), bool)
         if self.query is None or self._own is None:
             return
@@ -61,11 +62,12 @@ class Meaning:
         self.cosine = np.maximum.reduceat(self._vectors @ self._own, starts)
         self.context_cosine = np.maximum.reduceat(self._vectors @ self.query, starts)
         self.by_passage, in_sample = self._centred_cosines(self.query)
-        self.best = self._standard_best(self.by_passage, in_sample)
-        self.overall = _standard(
+        overall = _standard(
             np.add.reduceat(self.by_passage, starts) / counts,
             np.add.reduceat(in_sample, self._sample_starts) / sample_counts,
         )
+        # The best passage finds a fact in a long message; the mean stops length alone from winning.
+        self.score = (self._standard_best(self.by_passage, in_sample) + overall) / 2
 
     def likeness_to(self, candidates: Rows) -> Scores:
         """Nearness to the given candidates taken together: the query, as its first hits would have put it."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from itertools import pairwise
@@ -20,6 +20,7 @@ _CONTEXT_TERMS = 16
 CONTEXT_WEIGHT = 0.5
 
 _POINTS_BACK = word_set("there it its that this those these they them their he him his she her one ones same else")
+_PAST = word_set("did was were had when first before ago used")
 _OPENS_FOLLOW_UP = re.compile(r"\W*(and|but|also|so|what about|how about)\b")
 _ASKS_TIME = re.compile(
     r"\b(when|how long|(what|which) (day|date|time|month|year)|how many (days|weeks|months|years))\b"
@@ -43,7 +44,10 @@ class Query:
     literals: set[str]
     periods: list[Period]
     only_a_date: bool
+    about_now: bool
     speakers: list[int]
+    # The query without the speakers' names, if it has any. They are in every message's embedded text.
+    subject: str
     asks_assistant: bool
     wants: str | None
     context: Sequence[Record]
@@ -79,10 +83,12 @@ def read_query(text: str, corpus: Corpus, last_turn: Sequence[Record] = ()) -> Q
         words=words,
         terms=terms,
         phrases=set(pairwise(sequence[:_MAX_TERMS])),
-        literals=literals - set(words_of(lowered)).difference(words_of(undated)) if periods else literals,
+        literals=literals.intersection(_terms(words_of(undated))) if periods else literals,
         periods=periods,
         only_a_date=bool(periods) and set(_terms(words_of(undated))) <= _TALK | names,
+        about_now=not periods and _PAST.isdisjoint(words),
         speakers=list(speakers.values()),
+        subject=_without(speakers, text),
         asks_assistant=_ASKS_ASSISTANT.search(lowered) is not None,
         wants="tells_time" if _ASKS_TIME.search(lowered) else "has_number" if _ASKS_NUMBER.search(lowered) else None,
         context=context,
@@ -91,6 +97,11 @@ def read_query(text: str, corpus: Corpus, last_turn: Sequence[Record] = ()) -> Q
 
 def _terms(words: Sequence[str]) -> list[str]:
     return [term for word in words for term in terms_of(word)]
+
+
+def _without(names: Collection[str], text: str) -> str:
+    parts = "|".join(re.escape(part) for name in names for part in name.split())
+    return re.sub(rf"\b({parts})(['’]s)?\b", "", text, flags=re.IGNORECASE).strip() if parts else ""
 
 
 def _is_named(name: str, text: str, words: Sequence[str]) -> bool:

@@ -9,18 +9,21 @@ import numpy as np
 
 from conversational.recall.corpus import Corpus
 from conversational.recall.keywords import Scores
-from conversational.recall.passages import passage_spans
+from conversational.recall.passages import PASSAGE_BYTES, passage_spans
 from conversational.recall.query import Query
-from conversational.recall.signals import Pool, of_neighbours
-from conversational.recall.terms import STOP_WORDS, words_of
+from conversational.recall.signals import AROUND, Pool, of_neighbours
+from conversational.recall.terms import STOP_WORDS, word_set, words_of
 from conversational.records import Record
 
+_HALF_RELATED = 0.25
+_LENDS_FROM = 0.51
 _DUPLICATE_COSINE = 0.93
 _SAME_QUESTION_COSINE = 0.8
 _SHORT_ANSWER_TERMS = 8
+_ACKNOWLEDGING = word_set("ok okay noted understood sure fine great good cool nice thanks thank you got it yes no")
 # A later statement this near to the best one, and nearly as near to the query, may be its correction.
-_UPDATE_COSINE = 0.45
-_UPDATE_SHARE = 0.75
+_UPDATE_COSINE = 0.55
+_UPDATE_SHARE = 0.8
 
 
 @dataclass
@@ -51,13 +54,16 @@ def similarities(corpus: Corpus, query: Query, pool: Pool, related_cosine: float
     """Each kind of evidence that a candidate is related, on the one scale."""
     meaning = to_similarity(pool.meaning.cosine, related_cosine)
     keywords = np.interp(np.maximum(pool.coverage, pool.signals["literal"]), (0, 0.5, 1), (0, 0.5, 0.85))
-    # A message shares in a clearly related neighbour's similarity, and stays below it.
-    lent = of_neighbours(corpus, pool.rows, np.maximum(meaning, keywords), (-1, 1)).max(axis=1)
+    # A message shares in a related neighbour's similarity, and stays below it. The reply to a match needs no more
+    # than that; the others must be half related themselves, or a match would bring along whatever was said next.
+    own = np.maximum(meaning, keywords)
+    around = of_neighbours(corpus, pool.rows, own, AROUND).max(axis=1) * (own >= _HALF_RELATED)
+    lent = np.maximum(around, of_neighbours(corpus, pool.rows, own, (-1,))[:, 0])
     return {
         "meaning": meaning,
         "keywords": keywords,
-        "follow-up": to_similarity(pool.meaning.context_cosine, related_cosine),
-        "next to a match": np.interp(lent, (0, 0.53, 1), (0, 0.5, 0.7)),
+        "meaning in context": to_similarity(pool.meaning.context_cosine, related_cosine),
+        "next to a match": np.interp(lent, (0, _LENDS_FROM, 1), (0, 0.5, 0.7)),
         "date": 0.5 * (pool.signals["date"] == 1) * query.only_a_date,
     }
 
@@ -83,7 +89,8 @@ def rank(
     order = np.lexsort((-corpus["seq"][pool.rows], -pool.scores.round(4)))
     related = order[similarity[order] >= least].tolist()
     chosen, repeats = _distinct(corpus, query, pool, related, limit)
-    if limit > 1 and (update := _latest_word(corpus, pool, chosen, set(related).difference(repeats))) is not None:
+    update = _latest_word(corpus, pool, chosen, set(related).difference(repeats)) if query.about_now else None
+    if limit > 1 and update is not None:
         chosen[-1] = update
     unrelated = [candidate for candidate in np.argsort(-similarity).tolist() if similarity[candidate] < least]
     return Ranking(*([found(candidate) for candidate in group] for group in (chosen, repeats[:limit], unrelated[:3])))
@@ -92,28 +99,33 @@ def rank(
 def _distinct(
     corpus: Corpus, query: Query, pool: Pool, related: Sequence[int], limit: int
 ) -> tuple[list[int], list[int]]:
-    """Set aside earlier askings of the query, and all but the latest of messages that say the same."""
+    """Set aside what adds nothing, and all but the latest of messages that say the same."""
     chosen: list[int] = []
     repeats: list[int] = []
-    sayings: list[tuple[frozenset[str], frozenset[str], Scores]] = []
-    asked = frozenset(query.words)
+    sayings: list[tuple[list[str], list[str], Scores]] = []
     for candidate in related:
         if len(chosen) == limit:
             break
         row = int(pool.rows[candidate])
-        words = frozenset(words_of(corpus.records[row].text[:2000]))
-        if corpus["bare_question"][row] and (words == asked or pool.meaning.cosine[candidate] > _SAME_QUESTION_COSINE):
+        record = corpus.records[row]
+        words = words_of(record.text[:PASSAGE_BYTES])
+        question = _partner(corpus, row) if len(words) < 4 and not corpus["bare_question"][row] else None
+        if corpus["bare_question"][row]:
+            empty = words == query.words or pool.meaning.cosine[candidate] > _SAME_QUESTION_COSINE
+        else:
+            empty = _ACKNOWLEDGING.issuperset(words) and not (question and "?" in question.text[-200:])
+        if empty:
             repeats.append(candidate)
             continue
-        if len(words) < 4 and (question := _partner(corpus, row)):
-            words |= frozenset(words_of(question.text[-200:]))  # "Yes" says whatever it answers.
-        content = words - STOP_WORDS
+        # "Yes" says whatever it answers, and the same words from two people are two facts.
+        words = [record.name or "", *words, *words_of(question.text[-200:] if question else "")]
+        content = [word for word in words if word not in STOP_WORDS]
         for place, (said, said_content, cosines) in enumerate(sayings):
-            # Near in meaning is not enough: two orders that differ in one number are two facts.
+            # Near in meaning is not enough: two orders that differ in one number are two facts as well.
             alike = cosines[candidate] > _DUPLICATE_COSINE and content == said_content
             if corpus["passages"][row] == 1 and (words == said or alike):
                 older = candidate
-                if pool.rows[chosen[place]] < row:
+                if pool.rows[chosen[place]] < row and not query.periods:
                     older, chosen[place] = chosen[place], candidate
                 repeats.append(older)
                 break

@@ -15,11 +15,11 @@ from conversational.recall.meaning import Meaning, VectorSource
 from conversational.recall.query import Query
 from conversational.recall.weights import RULES, WEIGHTS
 
-_POOL = 80
+_POOL = 100
 _WIDENED = 10
 _FEEDBACK = 5
 _DAY = 86400.0
-_AROUND = [step for step in range(-REACH, REACH + 1) if step]
+AROUND = [step for step in range(-REACH, REACH + 1) if step]
 
 
 class Nearest(VectorSource, Protocol):
@@ -58,20 +58,23 @@ def weigh(signals: dict[str, Scores]) -> Scores:
 def measure(
     corpus: Corpus,
     query: Query,
-    vector: NDArray[np.float32] | None,
+    asked: Sequence[NDArray[np.float32]],
     vectors: Nearest,
     hidden: NDArray[np.bool_],
     limit: int,
 ) -> Pool:
-    """Every index takes this one path. It only names its nearest passages, and the pool's are then scored exactly."""
+    """Every index takes this one path. It only names its nearest passages, and the pool's are then scored exactly.
+
+    `asked` has the query's vector, then that of its `subject` if it has one. It is empty without an embedder.
+    """
     matches = Matches(corpus, query)
     everywhere = _text_signals(corpus, query, matches)
-    size = max(_POOL, 4 * limit)
+    size = max(_POOL, 6 * limit)
     chosen = np.zeros(len(corpus), bool)
     chosen[_top(weigh(everywhere) - 100 * (hidden | corpus.repeated.values), size)] = True
     chosen[_top(everywhere["keywords"] + everywhere["literal"] - 100 * hidden, size // 4)] = True
 
-    meaning = Meaning(corpus, vectors, vector, query.context)
+    meaning = Meaning(corpus, vectors, asked, query.context)
     if meaning.query is not None:
         seqs = vectors.nearest(meaning.query, size + min(int(hidden.sum()), 1000))
         near = np.array([corpus.row_of[seq] for seq in seqs if seq in corpus.row_of], np.intp)
@@ -89,9 +92,8 @@ def measure(
 
     signals = {name: values[rows] for name, values in everywhere.items()}
     # Until a message has its vector, its keywords stand in for it.
-    signals["meaning"] = np.where(meaning.known, meaning.best, 3 * coverage)
-    signals["overall_meaning"] = np.where(meaning.known, meaning.overall, 3 * coverage)
-    signals["nearby_meaning"] = of_neighbours(corpus, rows, signals["meaning"], _AROUND).max(axis=1)
+    signals["meaning"] = np.where(meaning.known, meaning.score, 3 * coverage)
+    signals["nearby_meaning"] = of_neighbours(corpus, rows, signals["meaning"], AROUND).max(axis=1)
     signals["feedback"] = meaning.likeness_to(_top(weigh(signals), _FEEDBACK))
     return Pool(rows, signals, meaning, coverage, starts, shares + meaning.by_passage)
 
@@ -122,7 +124,6 @@ def _text_signals(corpus: Corpus, query: Query, matches: Matches) -> dict[str, S
         # Between named people, neither is "the user".
         "by_user": nothing if query.asks_assistant else corpus["by_user"] & (corpus["name"] < 0),
         "first_person": nothing if query.asks_assistant else corpus["first_person"],
-        "novelty": np.log1p(corpus.new_terms.values),
         "bare_question": corpus["bare_question"],
     }
 

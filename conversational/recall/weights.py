@@ -1,20 +1,18 @@
 """What each signal adds to a message's score. benchmarks/fit_ranker.py fits these; docs/recall.md explains them."""
 
 WEIGHTS = {
-    "meaning": -0.09,
-    "overall_meaning": 0.66,
-    "nearby_meaning": 0.2,
-    "feedback": 0.21,
-    "keywords": 1.61,
-    "phrase": 0.38,
-    "nearby_keywords": 1.33,
-    "sitting_keywords": 1.39,
-    "speaker": 1.63,
-    "date": 3.1,
-    "answer_type": 1.09,
-    "by_user": 2.16,
-    "first_person": 0.99,
-    "novelty": 0.27,
+    "meaning": 0.64,
+    "nearby_meaning": 0.23,
+    "feedback": 0.17,
+    "keywords": 1.28,
+    "phrase": 0.43,
+    "nearby_keywords": 1.06,
+    "sitting_keywords": 1.03,
+    "speaker": 2.1,
+    "date": 3.12,
+    "answer_type": 1.2,
+    "by_user": 2.15,
+    "first_person": 0.96,
 }
 
 # Set by hand, for cases of live chat that the public conversations hardly have.
