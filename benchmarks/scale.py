@@ -1,0 +1,206 @@
+"""How the cost grows: with the wrapper, the file, the session, the number of sessions and the number of workers.
+
+python benchmarks/scale.py [CHECK ...] [--postgres URL]
+"""
+
+import argparse
+import json
+import multiprocessing
+import statistics
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import tracemalloc
+from functools import partial
+from pathlib import Path
+from uuid import uuid4
+
+from workload import Chatter, Instant, MiniLM, fill, interleaved, milliseconds, take_turn
+
+from conversational import SimpleMemory, VectorMemory, with_memory
+
+CHECKS = {}
+
+
+def check(function):
+    CHECKS[function.__name__] = function
+
+
+def filled(path, size, **settings):
+    memory = VectorMemory(path, embedder=Instant(), **settings)
+    fill(memory, Chatter(1).messages(size))
+    return memory
+
+
+def held_by(work):
+    """Megabytes of Python and NumPy memory that `work` leaves allocated, and the most that it ever held."""
+    tracemalloc.start()
+    work()
+    held = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    return [size / 2**20 for size in held]
+
+
+@check
+def wrapper(folder, args):
+    from langchain.agents import create_agent
+
+    from conversational import MemoryMiddleware
+    from conversational.testing import StandInModel
+
+    chatter = Chatter(2)
+    reply = []
+    model = StandInModel(reply=lambda messages: reply[-1])
+    graphs = {
+        "bare": create_agent(model),
+        "wrapped": with_memory(create_agent(model), filled(folder / "a.db", 500)),
+        "middleware": create_agent(model, middleware=[MemoryMiddleware(filled(folder / "b.db", 500))]),
+    }
+
+    def turn(graph, question, answer):
+        reply.append(answer)
+        graph.invoke({"messages": [("user", question)], "session_id": "s"})
+
+    times = interleaved({name: partial(turn, graph) for name, graph in graphs.items()}, chatter, 60)
+    for name, (p50, _) in times.items():
+        print(f"{name}: {p50:.2f} ms, which adds {p50 / times['bare'][0] - 1:.1f}× the bare agent's time")
+
+
+@check
+def other_sessions(folder, args):
+    memories, others = {}, Chatter(3).messages(1000)
+    for size in (1000, 1_000_000):
+        with VectorMemory(folder / f"{size}.db", embedder=Instant()) as memory:
+            for session in range(size // 1000):
+                fill(memory, others, session)
+        memories[size] = filled(folder / f"{size}.db", 500)
+    small, large = interleaved({n: partial(take_turn, memory) for n, memory in memories.items()}, Chatter(2), 60).values()
+    print(f"among 1,000 messages: {small[0]:.2f} ms; among 1,000,000: {large[0]:.2f} ms; {large[0] / small[0]:.2f}×")
+
+
+@check
+def long_session(folder, args):
+    chatter, memories, first, megabytes = Chatter(2), {}, {}, {}
+    for size in (10_000, 100_000):
+        path = folder / f"{size}.db"
+        with filled(path, size) as memory:
+            take_turn(memory, *chatter.turn())
+            fill(memory, chatter.messages(10), "small")
+        with VectorMemory(path, embedder=Instant()) as memory:
+            megabytes[size] = held_by(partial(take_turn, memory, *chatter.turn()))[0]
+        memories[size] = VectorMemory(path, embedder=Instant())
+        first[size] = milliseconds(take_turn, memories[size], *chatter.turn())
+    times = interleaved({size: partial(take_turn, memory) for size, memory in memories.items()}, chatter, 40)
+    for size in memories:
+        print(f"{size:,} messages: {times[size][0]:.1f} ms a turn, {megabytes[size]:.0f} MB, first turn {first[size]:.0f} ms")
+    print(f"ratios: {times[100_000][0] / times[10_000][0]:.1f}× in time, {megabytes[100_000] / megabytes[10_000]:.1f}× in memory")
+
+    memory, beside = VectorMemory(folder / "100000.db", embedder=Instant()), []
+    loading = threading.Thread(target=take_turn, args=(memory, *chatter.turn()))
+    loading.start()
+    while loading.is_alive():
+        beside.append(milliseconds(take_turn, memory, *chatter.turn(), "small"))
+        time.sleep(0.02)
+    print(f"a small session while the 100,000 load: p50 {statistics.median(beside):.0f} ms, worst {max(beside):.0f} ms")
+
+
+@check
+def many_sessions(folder, args):
+    chatter = Chatter(2)
+    with VectorMemory(folder / "m.db", embedder=Instant()) as memory:
+        for session in range(10_000):
+            memory.add(chatter.messages(10), session_id=session)
+    with VectorMemory(folder / "m.db", embedder=Instant(), cache_mb=64) as memory:
+        memory.recall("Warm up", session_id=0)
+
+        def visit():
+            for session in range(10_000):
+                memory.recall(chatter.turn()[0], session_id=session)
+
+        print("10,000 sessions visited with cache_mb=64: {:.0f} MB held, {:.0f} MB at the peak".format(*held_by(visit)))
+
+
+@check
+def bulk_load(folder, args):
+    embedder, ratios = MiniLM(), []
+    embedder.embed_query("Load the model")
+    for round_ in range(3):
+        messages, path = Chatter(round_).messages(1000), folder / f"{round_}.jsonl"
+        path.write_text("\n".join(json.dumps({"role": role, "content": text}) for role, text in messages))
+        alone = milliseconds(embedder.model.embed, [text for _, text in messages])
+        with VectorMemory(folder / f"{round_}.db") as memory:
+            memory.recall("Load the model", session_id="s")
+            ratios.append(alone / milliseconds(partial(memory.load, path, session_id="s")))
+    print(f"load runs at {statistics.median(ratios):.0%} of the embedder's own speed, {1e6 / alone:.0f} messages a second")
+
+
+@check
+def start_up(folder, args):
+    commands = {
+        "import langgraph.graph": ["-c", "import langgraph.graph"],
+        "import conversational": ["-c", "import conversational"],
+        "from conversational import with_memory": ["-c", "from conversational import with_memory"],
+        "conversational --help": ["-m", "conversational", "--help"],
+    }
+    run = partial(subprocess.run, check=True, capture_output=True)
+    rounds = [[milliseconds(run, [sys.executable, *command]) for command in commands.values()] for _ in range(9)]
+    medians = [statistics.median(column) for column in zip(*rounds, strict=True)]
+    for name, ms in zip(commands, medians, strict=True):
+        print(f"{name}: {ms:.0f} ms, {ms / medians[0]:.2f}×")
+
+
+@check
+def storage(folder, args):
+    choices = {"SQLite, exact": (None, "exact"), "SQLite, Chroma": (None, "chroma")}
+    if args.postgres:
+        choices |= {"PostgreSQL, exact": (args.postgres, "exact"), "PostgreSQL, pgvector": (args.postgres, "pgvector")}
+    for size in (500, 10_000):
+        turns = {}
+        for name, (location, index) in choices.items():
+            memory, session = VectorMemory(location or folder / f"{size}{index}.db", embedder=Instant(), index=index), uuid4()
+            fill(memory, Chatter(1).messages(size), session)
+            turns[name] = partial(take_turn, memory, session_id=session)
+        print(f"{size:,} messages:", "; ".join(f"{name} {p50:.1f} ms" for name, (p50, _) in interleaved(turns, Chatter(2), 30).items()))
+
+
+def _work(url, start, seconds):
+    chatter, session = Chatter(4), uuid4()
+    with VectorMemory(url, embedder=Instant()) as memory:
+        fill(memory, chatter.messages(500), session)
+        start.wait()
+        turns, began = 0, time.perf_counter()
+        while time.perf_counter() - began < seconds:
+            take_turn(memory, *chatter.turn(), session)
+            turns += 1
+        memory.flush()
+        return turns / (time.perf_counter() - began)
+
+
+@check
+def workers(folder, args):
+    if not args.postgres:
+        print("skipped: pass --postgres with the URL of a scratch database")
+        return
+    SimpleMemory(args.postgres).close()
+    context = multiprocessing.get_context("spawn")
+    for count in (1, 2, 4):
+        with context.Manager() as manager, context.Pool(count) as pool:
+            rates = pool.starmap(_work, [(args.postgres, manager.Barrier(count), 5)] * count, chunksize=1)
+        print(f"{count} workers: {sum(rates):.0f} turns a second")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("checks", nargs="*", metavar="CHECK", help=f"any of {', '.join(CHECKS)}; by default all")
+    parser.add_argument("--postgres", metavar="URL")
+    args = parser.parse_args()
+    for name in args.checks or CHECKS:
+        print(f"\n{name}", flush=True)
+        with tempfile.TemporaryDirectory() as folder:
+            CHECKS[name](Path(folder), args)
+
+
+if __name__ == "__main__":
+    main()
