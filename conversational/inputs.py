@@ -29,7 +29,7 @@ UNSET: Any = _Unset()
 
 def storable(text: str) -> str:
     """Replace NUL and lone surrogates, which databases and tokenizers reject."""
-    return _UNSTORABLE.sub("\ufffd", text)
+    return text if text.isascii() and "\0" not in text else _UNSTORABLE.sub("\ufffd", text)
 
 
 def as_id(value: object, name: str) -> str:

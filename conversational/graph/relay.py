@@ -10,7 +10,9 @@ _INTERRUPT = "__interrupt__"
 
 def _is_afterword(mode: str, data: Any) -> bool:
     """Whether a chunk tells of the step that has ended, and so does not show that another follows."""
-    return mode == "checkpoints" or (mode == "tasks" and "result" in data) or (mode == "debug" and data["type"] != "task")
+    return (
+        mode == "checkpoints" or (mode == "tasks" and "result" in data) or (mode == "debug" and data["type"] != "task")
+    )
 
 
 class Relay:

@@ -27,7 +27,7 @@ _PLACES: dict[str, Callable[[Recall], list[str]]] = {
 }
 
 
-class RecallPrompt(BaseChatPromptTemplate, AgentMiddleware):
+class RecallPrompt(BaseChatPromptTemplate, AgentMiddleware):  # type: ignore[misc]
     """Both a LangChain chat prompt and middleware for `create_agent`."""
 
     template: str

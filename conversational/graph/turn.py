@@ -113,9 +113,7 @@ class ActiveTurn:
         if recalled.errors and self.options.fail_on_recall_error:
             raise MemoryRecallError(f"Recall was incomplete. {' '.join(recalled.errors)}")
         had = supplied.keys() - question.keys()  # An overridden `recall` may not heed `messages`.
-        self.recalled = replace(
-            recalled, history=[message for message in recalled.history if message.id not in had]
-        )
+        self.recalled = replace(recalled, history=[message for message in recalled.history if message.id not in had])
         self.report |= {
             "history": [message.id for message in self.recalled.history],
             "relevant": [
@@ -129,9 +127,7 @@ class ActiveTurn:
     def store(self, question: Sequence[BaseMessage], reply: Sequence[BaseMessage]) -> None:
         ids = self.recalled._question_ids
         if len(ids) == len(question):
-            question = [
-                message.model_copy(update={"id": known}) for message, known in zip(question, ids, strict=True)
-            ]
+            question = [message.model_copy(update={"id": known}) for message, known in zip(question, ids, strict=True)]
         messages = ThreadTurn([*question, *reply])
         messages.branch = self.branch
         if not messages:

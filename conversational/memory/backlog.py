@@ -12,6 +12,7 @@ import time
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 
 from conversational.concurrency import ForkAware
 from conversational.errors import describe
@@ -27,6 +28,8 @@ _BATCH_RECORDS = 256
 
 class Backlog(ForkAware):
     def __init__(self, work: Callable[[Sequence[Record]], None], warn: Callable[[str], None], batch_chars: int) -> None:
+        # Called with a finished batch when there is no other work.
+        self.when_idle: Callable[[Sequence[Record]], None] = lambda records: None
         self._work, self._warn, self._batch_chars = work, warn, batch_chars
         self.stopped = False
         super().__init__()
@@ -105,6 +108,9 @@ class Backlog(ForkAware):
                 if not self.stopped:
                     self._warn(error)
             self._finish(batch, error)
+            if not self._queue and not self.stopped:
+                with suppress(Exception):  # It only does ahead of time what the next call would do, and report.
+                    self.when_idle(batch)
 
     def _next_batch(self) -> list[Record]:
         with self._changed:

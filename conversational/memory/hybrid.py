@@ -64,9 +64,8 @@ class HybridRelevance(NoRelevance):
         self, scope: Scope, request: Request, window: Window, hidden: set[int], supplied: Supplied
     ) -> tuple[list[Hit], list[Dropped]]:
         ranking = self._rank(scope, request, hidden | window.seqs, RECALL_WAIT_SECONDS, supplied, window)
-        reasons = [(found, "adds nothing new") for found in ranking.repeats]
-        reasons += [(found, f"similarity {found.similarity:.2f} is too low") for found in ranking.unrelated]
-        dropped = [Dropped(found.record.id, reason, found.excerpt[:200]) for found, reason in reasons]
+        dropped = [Dropped(found.record.id, "adds nothing new", found.excerpt[:200]) for found in ranking.repeats]
+        dropped += [Dropped(r.id, f"similarity {value:.2f} is too low", r.text[:200]) for r, value in ranking.unrelated]
         return [_hit(found) for found in ranking.found], dropped
 
     def search(self, scope: Scope, request: Request) -> list[Hit]:
@@ -108,6 +107,13 @@ class HybridRelevance(NoRelevance):
             hidden[had] = True
             if not had or hidden.all():
                 return Ranking() if had else ranking
+
+    def prepare(self, scope: Scope) -> None:
+        """Do ahead of the next turn what it would begin with."""
+        assert isinstance(scope, SearchableScope)
+        if self._vectorizer and (space := self._vectorizer.spaces.current) and scope.is_searched:
+            scope.catch_up()
+            scope.collect_vectors(space, queue=False)
 
     def stored(self, records: Sequence[Record]) -> None:
         if self._vectorizer:

@@ -102,6 +102,19 @@ class ScopeCache(ForkAware):
             finally:
                 self._account(key, scope)
 
+    @contextmanager
+    def if_idle(self, key: ScopeKey) -> Iterator[Scope | None]:
+        """The scope, only if it is cached and nobody is using it."""
+        scope = self._scopes.get(key, (None, 0))[0]
+        if scope is None or not scope.lock.acquire(blocking=False):
+            yield None
+            return
+        try:
+            yield scope
+        finally:
+            self._account(key, scope)
+            scope.lock.release()
+
     def _account(self, key: ScopeKey, scope: Scope) -> None:
         size = scope.nbytes
         with self._lock:

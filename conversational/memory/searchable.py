@@ -36,6 +36,10 @@ class SearchableScope(Scope):
     def nbytes(self) -> int:
         return super().nbytes + self._corpus.nbytes + (self._matrix.nbytes if self._matrix else 0)
 
+    @property
+    def is_searched(self) -> bool:
+        return self._space is not None
+
     def catch_up(self) -> Corpus:
         if self._unread:
             known = len(self._corpus)
@@ -62,7 +66,7 @@ class SearchableScope(Scope):
             self._vectorizer.forget(seqs & self._indexed)  # Another process may have deleted them.
             self._indexed -= seqs
 
-    def collect_vectors(self, space: Space) -> None:
+    def collect_vectors(self, space: Space, *, queue: bool = True) -> None:
         """Take up the vectors that have reached the log, and queue the records that still have none."""
         assert self._vectorizer is not None
         exact = self._vectorizer.index is None
@@ -73,7 +77,8 @@ class SearchableScope(Scope):
             self._collect(space)
         except StorageError as error:
             self._do_without_index(error)
-        self._vectorizer.queue(list(self.pending.values()))
+        if queue and self.pending:
+            self._vectorizer.queue(list(self.pending.values()))
 
     def _start_over(self, *, exact: bool) -> None:
         assert self._space is not None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import functools
 import json
 import threading
 from collections import OrderedDict
@@ -41,6 +42,11 @@ class Space:
         return json.dumps(asdict(self))
 
 
+@functools.lru_cache(16)
+def _parsed(text: str) -> Space:
+    return Space(**json.loads(text))
+
+
 class Spaces:
     def __init__(self, storage: VectorStorage, embedder: Embedder) -> None:
         self.storage, self.embedder = storage, embedder
@@ -49,7 +55,7 @@ class Spaces:
 
     def stored(self, key: str = "embedder") -> Space | None:
         text = self.storage.setting(key)
-        return Space(**json.loads(text)) if text else None
+        return _parsed(text) if text else None
 
     def confirm(self) -> Space | None:
         """The stored space, once it is known to be this embedder's; None if there are no vectors yet."""

@@ -2,15 +2,22 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 from langchain_core.embeddings import Embeddings
 
-from conversational.backends import Location, VectorStorage
+from conversational.backends import Backend, Location, VectorStorage
 from conversational.errors import InvalidInputError
 from conversational.inputs import as_count, as_fraction
 from conversational.memory.base import Id, Memory
-from conversational.records import Hit
+from conversational.memory.scopes import ScopeCache
+from conversational.recall.tokens import count_tokens
+from conversational.records import Hit, Record
+
+if TYPE_CHECKING:
+    from conversational.memory.hybrid import HybridRelevance
 
 
 class VectorMemory(Memory):
@@ -62,6 +69,8 @@ class VectorMemory(Memory):
                 storage, model, outside, transient=location is None or not isinstance(log, VectorStorage)
             )
         self._relevance = self._hybrid = HybridRelevance(vectorizer, related_cosine)
+        if vectorizer:
+            vectorizer.backlog.when_idle = partial(_prepare_scopes, log, self._scopes, self._hybrid)
 
     def search(
         self,
@@ -81,3 +90,15 @@ class VectorMemory(Memory):
         request = self._hybrid.request(query, as_count(limit, "limit"), as_fraction(min_similarity, "min_similarity"))
         with self._scope(session, user, claim=user is not None) as scope:
             return self._hybrid.search(scope, request)
+
+
+def _prepare_scopes(log: Backend, scopes: ScopeCache, relevance: HybridRelevance, records: Sequence[Record]) -> None:
+    """Between turns, take what was just stored into the cache, so that the next turn need not."""
+    for session in log.sessions(session_id=records[-1].session_id):
+        user = session.user_id
+        with scopes.if_idle((None, user) if user else (session.session_id, None)) as scope:
+            if scope:
+                scope.refresh(log, log.sessions(user_id=user) if user else log.sessions(session_id=session.session_id))
+                relevance.prepare(scope)
+                for record in records[-2:]:
+                    count_tokens(record.text, stop_above=4000)

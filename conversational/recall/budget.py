@@ -108,8 +108,8 @@ class _Purse:
         self.dropped.append(Dropped(pin.key, OVER_BUDGET, pin.text[:200]))
         return []
 
-    def hit(self, hit: Hit, *, shrink: bool) -> list[Hit]:
-        if self._buy_line(prompt.HITS_TITLE, _hit_cost(hit)):
+    def hit(self, hit: Hit, cost: int, *, shrink: bool) -> list[Hit]:
+        if self._buy_line(prompt.HITS_TITLE, cost):
             return [hit]
         if shrink:
             label = _hit_cost(replace(hit, excerpt=" ", partner=None))
@@ -124,7 +124,8 @@ class _Purse:
 
     def turn(self, turn: Sequence[BaseMessage], cap: float, *, shrink: bool) -> list[BaseMessage]:
         sizes = [_size(message, self.budget) for message in turn]
-        fitting = _level(sizes, self.left - _fixed_cost(turn))
+        fixed = _fixed_cost(turn)
+        fitting = _level(sizes, self.left - fixed)
         if fitting < cap and (not shrink or fitting < _LEAST_EXCERPT):
             spoken = [
                 message for message in turn if message.type != "tool" and not getattr(message, "tool_calls", None)
@@ -139,7 +140,8 @@ class _Purse:
             message if size <= cap else self._excerpt(message, int(cap))
             for message, size in zip(turn, sizes, strict=True)
         ]
-        self.spent += _fixed_cost(kept) + sum(_size(message, self.budget) for message in kept)
+        shortened = sum(_size(new, self.budget) for new, size in zip(kept, sizes, strict=True) if size > cap)
+        self.spent += fixed + shortened + sum(size for size in sizes if size <= cap)
         return kept
 
     def _excerpt(self, message: BaseMessage, tokens: int) -> BaseMessage:
@@ -159,19 +161,22 @@ def fit(
     # Shortest first, so that one long pin cannot evict the rest.
     pinned = [kept for pin in sorted(pins, key=lambda pin: len(pin.text)) for kept in purse.pin(pin)]
 
-    others = sum(map(_fixed_cost, turns)) + sum(map(_hit_cost, hits)) + purse.opening(prompt.HITS_TITLE) * bool(hits)
+    priced = [(hit, _hit_cost(hit)) for hit in hits]
+    others = (
+        sum(map(_fixed_cost, turns)) + sum(cost for _, cost in priced) + purse.opening(prompt.HITS_TITLE) * bool(hits)
+    )
     sizes = [_size(message, purse.budget) for turn in turns for message in turn]
     cap = max(_level(sizes, purse.left - others), _fair_share(purse.budget))
 
     kept = [purse.turn(turn, cap, shrink=True) for turn in turns[-1:]]
-    relevant = Hits(bought for hit in hits[:1] for bought in purse.hit(hit, shrink=True))
+    relevant = Hits(bought for hit, cost in priced[:1] for bought in purse.hit(hit, cost, shrink=True))
     for turn in reversed(turns[:-1]):
         if kept[-1]:
             kept.append(purse.turn(turn, cap, shrink=False))
         else:
             purse.drop(turn)  # A window has no holes.
             kept.append([])
-    relevant += [bought for hit in hits[1:] for bought in purse.hit(hit, shrink=False)]
+    relevant += [bought for hit, cost in priced[1:] for bought in purse.hit(hit, cost, shrink=False)]
     kept.reverse()
     return Recall(
         history=[message for turn in kept for message in turn],

@@ -1,7 +1,7 @@
 """One scope's messages as arrays: their terms, their traits and their neighbours.
 
-Terms are kept as one flat sequence rather than as postings. Scanning it costs less than the vector search beside it,
-appending and deleting are array operations, and word order is there for phrases.
+Terms are kept as one flat sequence, so appending and deleting are array operations, and word order is there for
+phrases. A sorted index covers all but the latest of them, which are scanned.
 """
 
 from __future__ import annotations
@@ -24,6 +24,7 @@ Rows = NDArray[np.intp]
 
 # How many messages on each side count as a message's context.
 REACH = 3
+_UNINDEXED_TOKENS = 30_000
 _SITTING_GAP_SECONDS = 3 * 3600
 _FIRST_PERSON = word_set("i my me we our")
 _TIME_WORDS = word_set("yesterday today tonight tomorrow ago recently week weekend month year") | {
@@ -88,7 +89,13 @@ class Corpus:
     @property
     def nbytes(self) -> int:
         columns = [*self._columns.values(), *self._tokens.values()]
-        return sum(column.nbytes for column in columns) + 120 * len(self.vocabulary) + 260 * len(self) + 4000
+        return (
+            sum(column.nbytes for column in columns)
+            + self._index.nbytes
+            + 120 * len(self.vocabulary)
+            + 260 * len(self)
+            + 4000
+        )
 
     def add(self, records: Sequence[Record]) -> None:
         records = [record for record in records if is_searchable(record)]
@@ -153,17 +160,22 @@ class Corpus:
 
     def _reset_derived(self) -> None:
         self.row_of: dict[int, int] = {}
+        # Each indexed token as its term and its position in one number, sorted.
+        self._index = np.empty(0, np.int64)
         self._latest: dict[int, int] = {}
         self.repeated = Column(np.bool_)
 
     def _derive(self, first_row: int) -> None:
-        """Look up the new rows by `seq`, and mark older rows that a new one repeats."""
+        """Note the new rows' `seq`s, mark older rows that they repeat, and index the terms if that is due."""
         self.repeated.extend(np.zeros(len(self) - first_row, bool))
         for row, wording in enumerate(self["wording"][first_row:].tolist(), first_row):
             self.row_of[self.records[row].seq] = row
             if wording in self._latest:
                 self.repeated.values[self._latest[wording]] = True
             self._latest[wording] = row
+        terms = self._tokens["term"].values
+        if len(terms) - len(self._index) > _UNINDEXED_TOKENS + len(terms) // 32:
+            self._index = np.sort(terms.astype(np.int64) << 32 | np.arange(len(terms)))
 
     def _link(self) -> None:
         """Lay the sessions end to end on a line, with gaps between them, so that neighbours are a step apart."""
@@ -177,6 +189,10 @@ class Corpus:
         self.sitting[order] = np.cumsum(new_sitting) - 1
         self.row_at = np.full(len(self) + REACH * (int(new_session.sum()) + 1), -1, np.intp)
         self.row_at[self.place] = np.arange(len(self))
+        line = np.zeros(len(self.row_at) + 2 * REACH, np.float32)
+        line[self.place + REACH] = self["length"]
+        self.neighbourhood_length = np.convolve(line, np.ones(2 * REACH + 1, np.float32), "valid")
+        self.sitting_length = np.bincount(self.sitting, self["length"])
 
     def neighbours(self, rows: Rows, steps: Sequence[int]) -> Rows:
         """The rows so many steps from each of `rows` in its own session, or -1."""
@@ -189,7 +205,13 @@ class Corpus:
         for number, term in enumerate(terms, 1):
             if term in self.vocabulary:
                 lookup[self.vocabulary[term]] = number
-        numbers = lookup.take(self._tokens["term"].values)
-        positions = np.flatnonzero(numbers != 0)
+        tokens, indexed = self._tokens["term"].values, len(self._index)
+        positions = (lookup.take(tokens[indexed:]) != 0).nonzero()[0] + indexed
+        if indexed:
+            ids = np.array([self.vocabulary[term] for term in terms if term in self.vocabulary], np.int64)
+            spans = self._index.searchsorted(np.stack([ids, ids + 1], axis=1) << 32).tolist()
+            positions = np.sort(
+                np.concatenate([positions, *(self._index[start:end] for start, end in spans)]) & 0xFFFFFFFF
+            )
         rows, passages = (self._tokens[name].values[positions].astype(np.intp) for name in ("row", "passage"))
-        return numbers[positions].astype(np.intp) - 1, positions, rows, passages
+        return lookup[tokens[positions]].astype(np.intp) - 1, positions, rows, passages

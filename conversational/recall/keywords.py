@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,8 @@ from conversational.recall.query import Query
 Scores = NDArray[Any]
 
 _K1, _B = 1.2, 0.75
+_STEPS = np.arange(-REACH, REACH + 1)
+_TERM_ROOM = 1 << 8
 # Rarity is judged as if the scope had this many more messages, or in a new chat no word would look rare.
 _IMAGINED_MESSAGES = 20
 
@@ -23,55 +26,53 @@ class Matches:
         self._terms = list(query.terms)
         self._weights = np.array(list(query.terms.values()))
         self._numbers, self._positions, self._rows, self._passages = corpus.occurrences(self._terms)
-        order = np.argsort(self._numbers.astype(np.uint8), kind="stable")
-        edges = np.searchsorted(self._numbers[order], np.arange(1, len(self._terms)))
-        self._rows_by_term: list[Rows] = np.split(self._rows[order], edges) if self._terms else []
-        self._frequency = np.array(
-            [np.count_nonzero(rows[1:] != rows[:-1]) + bool(len(rows)) for rows in self._rows_by_term]
-        )
+        self._in_message, self._frequency = self._bm25(self._numbers, self._rows, corpus["length"])
 
     def in_message(self) -> Scores:
-        return self._bm25(self._rows_by_term, self._corpus["length"], len(self._corpus))
+        return self._in_message
 
     def in_neighbourhood(self) -> Scores:
-        corpus, steps = self._corpus, np.arange(-REACH, REACH + 1)
-        line = np.zeros(len(corpus.row_at), np.float32)
-        line[corpus.place] = corpus["length"]
-        lengths = np.convolve(line, np.ones(len(steps), np.float32), "same")
-        places = [(corpus.place[rows][:, None] + steps).ravel() for rows in self._rows_by_term]
-        return self._bm25(places, lengths, len(lengths))[corpus.place]
+        corpus = self._corpus
+        places = (corpus.place[self._rows][:, None] + _STEPS).ravel()
+        return self._bm25(self._numbers.repeat(len(_STEPS)), places, corpus.neighbourhood_length)[0][corpus.place]
 
     def in_sitting(self) -> Scores:
-        sitting = self._corpus.sitting
-        lengths = np.bincount(sitting, self._corpus["length"])
-        return self._bm25([sitting[rows] for rows in self._rows_by_term], lengths, len(lengths))[sitting]
+        corpus = self._corpus
+        return self._bm25(self._numbers, corpus.sitting[self._rows], corpus.sitting_length)[0][corpus.sitting]
 
-    def _bm25(self, uses: list[Rows], lengths: Scores, documents: int) -> Scores:
-        scores = np.zeros(documents, np.float32)
-        damping = (_K1 * (1 - _B + _B * lengths / max(float(lengths.sum()) / documents, 1e-9))).astype(np.float32)
-        for used_in, weight in zip(uses, self._weights.tolist(), strict=True):
-            if len(used_in):
-                counts = np.bincount(used_in, minlength=documents).astype(np.float32)
-                scores += weight * float(_idf(np.count_nonzero(counts != 0), documents)) * counts / (counts + damping)
-        return scores
+    def _bm25(self, numbers: Rows, documents: Rows, lengths: Scores) -> tuple[Scores, Scores]:
+        """From each use's term and document: the documents' scores, and how many documents have each term."""
+        keys = (documents * _TERM_ROOM + numbers).astype(np.int32 if len(lengths) < 2**23 else np.int64)
+        keys.sort()
+        edges = np.ones(len(keys) + 1, bool)
+        edges[1:-1] = keys[1:] != keys[:-1]
+        starts = edges.nonzero()[0]
+        counts, distinct = starts[1:] - starts[:-1], keys[starts[:-1]].astype(np.intp)
+        documents, numbers = distinct >> 8, distinct & (_TERM_ROOM - 1)
+        frequency = np.bincount(numbers, minlength=len(self._terms))
+        damping = _K1 * (1 - _B) + lengths[documents] * (_K1 * _B * len(lengths) / max(float(lengths.sum()), 1e-9))
+        worth = (self._weights * _idf(frequency, len(lengths)))[numbers] * counts / (counts + damping)
+        return np.bincount(documents, worth, len(lengths)).astype(np.float32), frequency
 
     def phrases(self) -> Scores:
         """The rarity of the query's pairs of terms that stand side by side in each message."""
         scores = np.zeros(len(self._corpus), np.float32)
         adjacent = np.flatnonzero((np.diff(self._positions) == 1) & (self._rows[1:] == self._rows[:-1]))
-        pairs = self._numbers[adjacent] * 256 + self._numbers[adjacent + 1]
-        wanted = {self._terms.index(first) * 256 + self._terms.index(second) for first, second in self._query.phrases}
+        pairs = self._numbers[adjacent] * _TERM_ROOM + self._numbers[adjacent + 1]
+        wanted = {
+            self._terms.index(first) * _TERM_ROOM + self._terms.index(second) for first, second in self._query.phrases
+        }
         for pair in sorted(wanted.intersection(pairs.tolist())):
-            rows = np.unique(self._rows[adjacent[pairs == pair]])
-            scores[rows] += np.log((len(scores) + 1) / len(rows))
+            rows = self._rows[adjacent[pairs == pair]]
+            scores[rows] += math.log((len(scores) + 1) / len(set(rows.tolist())))
         return np.log1p(scores)
 
     def literals(self) -> Scores:
         """The share of the query's literal terms in each message, if few messages have them."""
         scores, total = np.zeros(len(self._corpus), np.float32), 1e-9
-        for term, rows, frequency in zip(self._terms, self._rows_by_term, self._frequency.tolist(), strict=True):
+        for number, (term, frequency) in enumerate(zip(self._terms, self._frequency.tolist(), strict=True)):
             if term in self._query.literals and frequency:
-                scores[rows] += 1 / frequency
+                scores[self._rows[self._numbers == number]] += 1 / frequency
                 total += max(1 / frequency, 0.2)
         return scores / np.float32(total)
 

@@ -19,7 +19,7 @@ from conversational.records import Record
 
 Vectors = NDArray[np.float32]
 
-_SAMPLE = 192
+_SAMPLE = 128
 # A few messages have no mean to speak of: it is shrunk as if this many neutral ones were among them.
 _NEUTRAL_MESSAGES = 4
 _LEAST_SPREAD = 0.05
@@ -31,7 +31,9 @@ class VectorSource(Protocol):
 
 
 class Meaning:
-    def __init__(self, corpus: Corpus, source: VectorSource, asked: Sequence[Vectors], context: Sequence[Record]) -> None:
+    def __init__(
+        self, corpus: Corpus, source: VectorSource, asked: Sequence[Vectors], context: Sequence[Record]
+    ) -> None:
         self._corpus, self._source = corpus, source
         self._own = self.query = asked[0] if asked else None
         if len(asked) > 1:
@@ -43,65 +45,63 @@ class Meaning:
     def _fetch(self, rows: Rows) -> Vectors:
         return self._source.fetch(self._corpus["seq"][rows].tolist(), self._corpus["passages"][rows].tolist())
 
-    def measure(self, rows: Rows, starts: Rows) -> None:
-        counts = self._corpus["passages"][rows]
-        self._starts = starts
-        self.by_passage: Scores = np.zeros(int(counts.sum()), np.float32)
-        self.score = self.cosine = self.context_cosine = np.zeros(len(rows), np.float32)
-        self.known: NDArray[np.bool_] = np.zeros(len(rows), bool)
+    def measure(self, rows: Rows) -> None:
+        self._size = size = len(rows)
+        passages = int(self._corpus["passages"][rows].sum())
+        self.by_passage: Scores = np.zeros(passages, np.float32)
+        self.score = self.cosine = self.context_cosine = np.zeros(size, np.float32)
+        self.known: NDArray[np.bool_] = np.zeros(size, bool)
         if self.query is None or self._own is None:
             return
+        # The sample follows the candidates in one matrix, so that each product is taken once.
+        sampled = min(len(self._corpus), _SAMPLE)
+        rows = np.concatenate([rows, np.arange(sampled) * len(self._corpus) // sampled])
+        counts = self._corpus["passages"][rows]
+        self._starts = counts.cumsum() - counts
         self._vectors = self._fetch(rows)
-        self.known = np.vecdot(self._vectors, self._vectors)[starts] > 0
-        sampled = np.linspace(0, len(self._corpus) - 1, min(len(self._corpus), _SAMPLE)).astype(np.intp)
-        sample_counts = self._corpus["passages"][sampled]
-        self._sample_starts = np.cumsum(sample_counts) - sample_counts
-        self._sample = self._fetch(sampled)
-        self._mean = np.ones(len(self._sample), np.float32) @ self._sample / (len(self._sample) + _NEUTRAL_MESSAGES)
+        self._mean = self._vectors[passages:].sum(axis=0) / (len(self._vectors) - passages + _NEUTRAL_MESSAGES)
+        own, in_context, self._to_mean = (np.vecdot(self._vectors, v) for v in (self._own, self.query, self._mean))
+        self._lengths = np.sqrt(np.maximum(1 - 2 * self._to_mean + self._mean @ self._mean, 1e-6))
 
-        self.cosine = np.maximum.reduceat(self._vectors @ self._own, starts)
-        self.context_cosine = np.maximum.reduceat(self._vectors @ self.query, starts)
-        self.by_passage, in_sample = self._centred_cosines(self.query)
-        overall = _standard(
-            np.add.reduceat(self.by_passage, starts) / counts,
-            np.add.reduceat(in_sample, self._sample_starts) / sample_counts,
-        )
+        self.known = np.vecdot(self._vectors[:passages], self._vectors[:passages])[self._starts[:size]] > 0
+        self.cosine, self.context_cosine = (np.maximum.reduceat(c, self._starts)[:size] for c in (own, in_context))
+        centred = self._centred(in_context, self.query)
+        self.by_passage = centred[:passages]
         # The best passage finds a fact in a long message; the mean stops length alone from winning.
-        self.score = (self._standard_best(self.by_passage, in_sample) + overall) / 2
+        best, overall = np.maximum.reduceat(centred, self._starts), np.add.reduceat(centred, self._starts) / counts
+        self.score = (self._standard(best) + self._standard(overall)) / 2
 
     def likeness_to(self, candidates: Rows) -> Scores:
         """Nearness to the given candidates taken together: the query, as its first hits would have put it."""
         candidates = candidates[self.known[candidates]]
         if not len(candidates):
-            return np.zeros(len(self.known), np.float32)
-        ends = np.append(self._starts[1:], len(self.by_passage))
-        best = [self._starts[n] + self.by_passage[self._starts[n] : ends[n]].argmax() for n in candidates]
-        return self._standard_best(*self._centred_cosines(self._vectors[best].mean(axis=0))) * self.known
+            return np.zeros(self._size, np.float32)
+        spans = zip(self._starts[candidates].tolist(), self._starts[candidates + 1].tolist(), strict=True)
+        best = [start + self.by_passage[start:end].argmax() for start, end in spans]
+        target = self._vectors[best].sum(axis=0) / len(best)
+        centred = self._centred(np.vecdot(self._vectors, target), target)
+        return np.where(self.known, self._standard(np.maximum.reduceat(centred, self._starts)), np.float32(0))
 
-    def cosines_to(self, candidate: int) -> Scores:
-        """The plain cosine between one candidate's first passage and each one's."""
-        if not self.known[candidate]:
-            return np.zeros(len(self.known), np.float32)
-        cosines: Scores = self._vectors @ self._vectors[self._starts[candidate]]
-        return cosines[self._starts]
+    def cosine_between(self, first: int, others: int | Rows) -> Scores:
+        """The plain cosine between candidates' first passages."""
+        if not self.known[first]:
+            return np.zeros(np.shape(others), np.float32)
+        cosines: Scores = np.vecdot(self._vectors[self._starts[others]], self._vectors[self._starts[first]])
+        return cosines
 
-    def _centred_cosines(self, target: Vectors) -> list[Scores]:
-        direction, mean = _unit(target - self._mean), self._mean
-        results = []
-        for vectors in (self._vectors, self._sample):
-            lengths = np.sqrt(np.maximum(1 - 2 * (vectors @ mean) + mean @ mean, 1e-6))
-            results.append((vectors @ direction - mean @ direction) / lengths)
-        return results
+    def _centred(self, products: Scores, target: Vectors) -> Scores:
+        """Each passage's cosine with `target` once the mean is taken from both, given their plain products."""
+        direction = target - self._mean
+        length = max(float(direction @ direction) ** 0.5, 1e-9)
+        centred: Scores = (products - self._to_mean - float(self._mean @ direction)) / (self._lengths * length)
+        return centred
 
-    def _standard_best(self, in_pool: Scores, in_sample: Scores) -> Scores:
-        return _standard(
-            np.maximum.reduceat(in_pool, self._starts), np.maximum.reduceat(in_sample, self._sample_starts)
-        )
-
-
-def _standard(values: Scores, sample: Scores) -> Scores:
-    standard: Scores = (values - sample.mean()) / max(float(sample.std()), _LEAST_SPREAD)
-    return standard.astype(np.float32)
+    def _standard(self, values: Scores) -> Scores:
+        """The candidates' values, in standard deviations of the sample's."""
+        sample = values[self._size :]
+        mean = float(sample.sum()) / len(sample)
+        spread = max(float(sample @ sample) / len(sample) - mean**2, _LEAST_SPREAD**2) ** 0.5
+        return ((values[: self._size] - mean) / spread).astype(np.float32)
 
 
 def _unit(vector: Vectors) -> Vectors:

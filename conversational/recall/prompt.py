@@ -21,13 +21,14 @@ NO_QUESTION, NO_REPLY = "(no message)", "(no reply)"
 
 _DELIMITER = re.compile(r"<(?=\s*/?\s*memory)", re.IGNORECASE)
 _LINE_BREAKS = re.compile("[\x85\u2028\u2029]")
+_to_json = json.JSONEncoder(ensure_ascii=False).encode
 _PLAIN_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 
 
 def quoted(text: str) -> str:
     """A JSON string on one line, in which the block's delimiters cannot appear."""
-    escaped = _DELIMITER.sub(r"\\u003c", json.dumps(storable(text), ensure_ascii=False))
-    return _LINE_BREAKS.sub(r"\\n", escaped)
+    escaped = _DELIMITER.sub(r"\\u003c", _to_json(storable(text)))
+    return escaped if escaped.isascii() else _LINE_BREAKS.sub(r"\\n", escaped)
 
 
 def _who(message: BaseMessage) -> str:
@@ -40,7 +41,7 @@ def pin_line(pin: Pin) -> str:
 
 
 def hit_line(hit: Hit) -> str:
-    return f"- [{hit.at:%Y-%m-%d}] {_who(hit.message)}: {quoted(hit.excerpt)}"
+    return f"- [{hit.at.date()}] {_who(hit.message)}: {quoted(hit.excerpt)}"
 
 
 def hit_lines(hits: Iterable[Hit]) -> list[str]:

@@ -42,7 +42,7 @@ class Ranking:
     # Related, but saying nothing that the query or a better hit does not.
     repeats: list[Found] = field(default_factory=list)
     # The best of those under `min_similarity`.
-    unrelated: list[Found] = field(default_factory=list)
+    unrelated: list[tuple[Record, float]] = field(default_factory=list)
 
 
 def to_similarity(cosine: Scores, related_cosine: float) -> Scores:
@@ -92,8 +92,12 @@ def rank(
     update = _latest_word(corpus, pool, chosen, set(related).difference(repeats)) if query.about_now else None
     if limit > 1 and update is not None:
         chosen[-1] = update
-    unrelated = [candidate for candidate in np.argsort(-similarity).tolist() if similarity[candidate] < least]
-    return Ranking(*([found(candidate) for candidate in group] for group in (chosen, repeats[:limit], unrelated[:3])))
+    nearest_misses = np.where(similarity < least, -similarity, 1).argsort()[:3].tolist()
+    return Ranking(
+        [found(candidate) for candidate in chosen],
+        [found(candidate) for candidate in repeats[:limit]],
+        [(corpus.records[pool.rows[n]], float(similarity[n])) for n in nearest_misses if similarity[n] < least],
+    )
 
 
 def _distinct(
@@ -102,7 +106,7 @@ def _distinct(
     """Set aside what adds nothing, and all but the latest of messages that say the same."""
     chosen: list[int] = []
     repeats: list[int] = []
-    sayings: list[tuple[list[str], list[str], Scores]] = []
+    sayings: list[tuple[list[str], list[str]]] = []
     for candidate in related:
         if len(chosen) == limit:
             break
@@ -120,9 +124,11 @@ def _distinct(
         # "Yes" says whatever it answers, and the same words from two people are two facts.
         words = [record.name or "", *words, *words_of(question.text[-200:] if question else "")]
         content = [word for word in words if word not in STOP_WORDS]
-        for place, (said, said_content, cosines) in enumerate(sayings):
+        for place, (said, said_content) in enumerate(sayings):
             # Near in meaning is not enough: two orders that differ in one number are two facts as well.
-            alike = cosines[candidate] > _DUPLICATE_COSINE and content == said_content
+            alike = (
+                content == said_content and pool.meaning.cosine_between(candidate, chosen[place]) > _DUPLICATE_COSINE
+            )
             if corpus["passages"][row] == 1 and (words == said or alike):
                 older = candidate
                 if pool.rows[chosen[place]] < row and not query.periods:
@@ -131,7 +137,7 @@ def _distinct(
                 break
         else:
             chosen.append(candidate)
-            sayings.append((words, content, pool.meaning.cosines_to(candidate)))
+            sayings.append((words, content))
     return chosen, repeats
 
 
@@ -139,14 +145,17 @@ def _latest_word(corpus: Corpus, pool: Pool, chosen: Sequence[int], related: set
     """The user's latest statement on the best hit's subject, if older ones have taken every place."""
     if len(related) <= len(chosen) or not chosen:
         return None
-    times, best, rows = corpus["at"][pool.rows], chosen[0], pool.rows
-    own = (corpus["by_user"] & ~corpus["bare_question"])[rows] & (corpus["name"][rows] == corpus["name"][rows[best]])
-    near = (pool.meaning.cosines_to(best) >= _UPDATE_COSINE) & (
-        pool.meaning.cosine >= _UPDATE_SHARE * pool.meaning.cosine[best]
+    times, best, rows, cosine = corpus["at"][pool.rows], chosen[0], pool.rows, pool.meaning.cosine
+    own = (
+        corpus["by_user"][rows] & ~corpus["bare_question"][rows] & (corpus["name"][rows] == corpus["name"][rows[best]])
     )
-    same_subject = [n for n in np.flatnonzero(own & (near | (pool.coverage > 0.99))).tolist() if n in related]
+    if not own[best]:
+        return None
+    near = (own & (cosine >= _UPDATE_SHARE * cosine[best])).nonzero()[0]
+    near = near[pool.meaning.cosine_between(best, near) >= _UPDATE_COSINE]
+    same_subject = related.intersection([*near.tolist(), *(own & (pool.coverage > 0.99)).nonzero()[0].tolist()])
     latest = max(same_subject, key=lambda n: (times[n], rows[n]), default=best)
-    return latest if own[best] and latest not in chosen else None
+    return None if latest in chosen else latest
 
 
 def _partner(corpus: Corpus, row: int) -> Record | None:

@@ -17,6 +17,7 @@ from conversational.recall.weights import RULES, WEIGHTS
 
 _POOL = 100
 _WIDENED = 10
+_BARRED = np.float32(100)
 _FEEDBACK = 5
 _DAY = 86400.0
 AROUND = [step for step in range(-REACH, REACH + 1) if step]
@@ -33,14 +34,11 @@ class Pool:
 
     rows: Rows
     signals: dict[str, Scores]
+    scores: Scores
     meaning: Meaning
     coverage: Scores
     starts: Rows
     passage_scores: Scores
-
-    @property
-    def scores(self) -> Scores:
-        return weigh(self.signals)
 
     def best_passage(self, candidate: int) -> int:
         end = self.starts[candidate + 1] if candidate + 1 < len(self.starts) else None
@@ -48,10 +46,8 @@ class Pool:
 
 
 def weigh(signals: dict[str, Scores]) -> Scores:
-    total: Scores = np.zeros(len(signals["keywords"]), np.float32)
-    for name, weight in (WEIGHTS | RULES).items():
-        if name in signals:
-            total += np.float32(weight) * signals[name]
+    weights = np.array([(WEIGHTS.get(name) or RULES.get(name, 0)) for name in signals], np.float32)
+    total: Scores = np.einsum("s,sr->r", weights, np.array(list(signals.values()), np.float32))
     return total
 
 
@@ -69,15 +65,16 @@ def measure(
     """
     matches = Matches(corpus, query)
     everywhere = _text_signals(corpus, query, matches)
+    base = weigh(everywhere)
     size = max(_POOL, 6 * limit)
     chosen = np.zeros(len(corpus), bool)
-    chosen[_top(weigh(everywhere) - 100 * (hidden | corpus.repeated.values), size)] = True
-    chosen[_top(everywhere["keywords"] + everywhere["literal"] - 100 * hidden, size // 4)] = True
+    chosen[_top(base - _BARRED * (hidden | corpus.repeated.values), size)] = True
+    chosen[_top(everywhere["keywords"] + everywhere["literal"] - _BARRED * hidden, size // 4)] = True
 
     meaning = Meaning(corpus, vectors, asked, query.context)
     if meaning.query is not None:
         seqs = vectors.nearest(meaning.query, size + min(int(hidden.sum()), 1000))
-        near = np.array([corpus.row_of[seq] for seq in seqs if seq in corpus.row_of], np.intp)
+        near = np.array([row for row in map(corpus.row_of.get, seqs) if row is not None], np.intp)
         near = near[~hidden[near]][:size]
         around = corpus.neighbours(near[:_WIDENED], (-1, 1, 2))
         chosen[near] = chosen[around[around >= 0]] = True
@@ -85,7 +82,7 @@ def measure(
 
     counts = corpus["passages"][rows]
     starts = np.cumsum(counts) - counts
-    meaning.measure(rows, starts)
+    meaning.measure(rows)
     # Without vectors, keywords are the only evidence, and a query's filler words must not outweigh them.
     shares = matches.coverage(rows, starts, unknown_weight=1.0 if meaning.query is not None else 0.4)
     coverage = np.maximum.reduceat(shares, starts)
@@ -94,8 +91,10 @@ def measure(
     # Until a message has its vector, its keywords stand in for it.
     signals["meaning"] = np.where(meaning.known, meaning.score, 3 * coverage)
     signals["nearby_meaning"] = of_neighbours(corpus, rows, signals["meaning"], AROUND).max(axis=1)
-    signals["feedback"] = meaning.likeness_to(_top(weigh(signals), _FEEDBACK))
-    return Pool(rows, signals, meaning, coverage, starts, shares + meaning.by_passage)
+    scores = base[rows] + weigh({name: signals[name] for name in ("meaning", "nearby_meaning")})
+    signals["feedback"] = meaning.likeness_to(_top(scores, _FEEDBACK))
+    scores += weigh({"feedback": signals["feedback"]})
+    return Pool(rows, signals, scores, meaning, coverage, starts, shares + meaning.by_passage)
 
 
 def of_neighbours(corpus: Corpus, rows: Rows, values: Scores, steps: Sequence[int]) -> Scores:
@@ -145,6 +144,6 @@ def _top(scores: Scores, count: int) -> Rows:
     """The positions of the highest scores; among equals, the latest."""
     if len(scores) <= count:
         return np.arange(len(scores))
-    bar = np.partition(scores, -count)[-count]
+    bar = np.sort(scores)[-count]  # Quicker than partitioning, when many scores are equal.
     above = np.flatnonzero(scores > bar)
     return np.concatenate([above, np.flatnonzero(scores == bar)[len(above) - count :]])
