@@ -76,7 +76,9 @@ def other_sessions(folder, args):
             for session in range(size // 1000):
                 fill(memory, others, session)
         memories[size] = filled(folder / f"{size}.db", 500)
-    small, large = interleaved({n: partial(take_turn, memory) for n, memory in memories.items()}, Chatter(2), 60).values()
+    small, large = interleaved(
+        {n: partial(take_turn, memory) for n, memory in memories.items()}, Chatter(2), 60
+    ).values()
     print(f"among 1,000 messages: {small[0]:.2f} ms; among 1,000,000: {large[0]:.2f} ms; {large[0] / small[0]:.2f}×")
 
 
@@ -94,8 +96,12 @@ def long_session(folder, args):
         first[size] = milliseconds(take_turn, memories[size], *chatter.turn())
     times = interleaved({size: partial(take_turn, memory) for size, memory in memories.items()}, chatter, 40)
     for size in memories:
-        print(f"{size:,} messages: {times[size][0]:.1f} ms a turn, {megabytes[size]:.0f} MB, first turn {first[size]:.0f} ms")
-    print(f"ratios: {times[100_000][0] / times[10_000][0]:.1f}× in time, {megabytes[100_000] / megabytes[10_000]:.1f}× in memory")
+        print(
+            f"{size:,} messages: {times[size][0]:.1f} ms a turn, {megabytes[size]:.0f} MB, first turn {first[size]:.0f} ms"
+        )
+    print(
+        f"ratios: {times[100_000][0] / times[10_000][0]:.1f}× in time, {megabytes[100_000] / megabytes[10_000]:.1f}× in memory"
+    )
 
     memory, beside = VectorMemory(folder / "100000.db", embedder=Instant()), []
     loading = threading.Thread(target=take_turn, args=(memory, *chatter.turn()))
@@ -133,7 +139,9 @@ def bulk_load(folder, args):
         with VectorMemory(folder / f"{round_}.db") as memory:
             memory.recall("Load the model", session_id="s")
             ratios.append(alone / milliseconds(partial(memory.load, path, session_id="s")))
-    print(f"load runs at {statistics.median(ratios):.0%} of the embedder's own speed, {1e6 / alone:.0f} messages a second")
+    print(
+        f"load runs at {statistics.median(ratios):.0%} of the embedder's own speed, {1e6 / alone:.0f} messages a second"
+    )
 
 
 @check
@@ -159,10 +167,16 @@ def storage(folder, args):
     for size in (500, 10_000):
         turns = {}
         for name, (location, index) in choices.items():
-            memory, session = VectorMemory(location or folder / f"{size}{index}.db", embedder=Instant(), index=index), uuid4()
+            memory, session = (
+                VectorMemory(location or folder / f"{size}{index}.db", embedder=Instant(), index=index),
+                uuid4(),
+            )
             fill(memory, Chatter(1).messages(size), session)
             turns[name] = partial(take_turn, memory, session_id=session)
-        print(f"{size:,} messages:", "; ".join(f"{name} {p50:.1f} ms" for name, (p50, _) in interleaved(turns, Chatter(2), 30).items()))
+        print(
+            f"{size:,} messages:",
+            "; ".join(f"{name} {p50:.1f} ms" for name, (p50, _) in interleaved(turns, Chatter(2), 30).items()),
+        )
 
 
 def _work(url, start, seconds):

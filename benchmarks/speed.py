@@ -41,7 +41,9 @@ class Floor(Contender):
 
     def __init__(self, folder, embedder, messages):
         self.embedder, self.db = embedder, sqlite3.connect(folder / "floor.db")
-        self.db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; CREATE TABLE log (question, reply)")
+        self.db.executescript(
+            "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; CREATE TABLE log (question, reply)"
+        )
 
     def turn(self, question, reply):
         self.embedder.embed_query(question)
@@ -64,7 +66,9 @@ class Chroma(Contender):
         self.collection.add(ids, self.embedder.embed_documents(texts), metadatas, texts)
 
     def turn(self, question, reply):
-        assert self.collection.query([self.embedder.embed_query(question)], n_results=5, where={"session": "s"})["ids"][0]
+        assert self.collection.query([self.embedder.embed_query(question)], n_results=5, where={"session": "s"})["ids"][
+            0
+        ]
         self._add([question, reply])
 
 
@@ -153,10 +157,14 @@ def main():
                 embedder.prefill = CachedEmbedder() if kind == "MiniLM" else None
                 contenders = {name: make(Path(folder), embedder, messages) for name, make in CONTENDERS.items()}
                 embedder.prefill, chatter = None, Chatter(0)
-                times = interleaved({name: contender.turn for name, contender in contenders.items()}, chatter, args.rounds)
+                times = interleaved(
+                    {name: contender.turn for name, contender in contenders.items()}, chatter, args.rounds
+                )
                 means = back_to_back(contenders, chatter)
             ratio = min(times[name][0] for name in PEERS) / times["conversational"][0]
-            paused.append([f"{size:,}, {kind}", *(f"{p50:.1f} / {p95:.1f}" for p50, p95 in times.values()), f"{ratio:.1f}×"])
+            paused.append(
+                [f"{size:,}, {kind}", *(f"{p50:.1f} / {p95:.1f}" for p50, p95 in times.values()), f"{ratio:.1f}×"]
+            )
             ratio = min(means[name] for name in PEERS) / means["conversational"]
             unpaused.append([f"{size:,}, {kind}", *(f"{mean:.1f}" for mean in means.values()), f"{ratio:.1f}×"])
     for title, rows in (("With pauses, p50 / p95 in ms", paused), ("Back to back, mean in ms", unpaused)):

@@ -21,7 +21,9 @@ class Chatter:
         self.random = np.random.default_rng(seed)
         with open(hf_hub_download(_DEFAULT_MODEL, "tokenizer.json", revision=_DEFAULT_REVISION), "rb") as file:
             vocabulary = json.load(file)["model"]["vocab"]  # In order of frequency.
-        self.words = np.array([word for word in vocabulary if word.isascii() and word.isalpha() and len(word) > 1][:20_000])
+        self.words = np.array(
+            [word for word in vocabulary if word.isascii() and word.isalpha() and len(word) > 1][:20_000]
+        )
         self.cumulative = np.cumsum(1 / np.arange(3, len(self.words) + 3))
 
     def _text(self, low, high, end):

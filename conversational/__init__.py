@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from conversational.backends.base import Backend, VectorStorage
+    from conversational.embedders.langchain import local_embeddings
     from conversational.errors import (
         ConversationalError,
         EmbedderMismatchError,
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
 
 _MODULES = {
     "backends.base": "Backend VectorStorage",
+    "embedders.langchain": "local_embeddings",
     "errors": "ConversationalError EmbedderMismatchError EmbeddingError InvalidInputError MemoryRecallError "
     "MemoryStoreError SessionIdRequiredError SessionOwnerError StorageError",
     "graph.middleware": "MemoryMiddleware",
@@ -73,6 +75,7 @@ __all__ = [
     "VectorStorage",
     "current_recall",
     "load_options",
+    "local_embeddings",
     "memory_tools",
     "recall_prompt",
     "with_memory",

@@ -1,6 +1,6 @@
 """A backend of your own: one JSON file, for one process. Run this twice, and it remembers.
 
-    python examples/own_backend.py [FILE]
+python examples/own_backend.py [FILE]
 """
 
 import json

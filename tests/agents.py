@@ -14,7 +14,13 @@ from langchain.agents.middleware import (
     SummarizationMiddleware,
 )
 from langchain.agents.structured_output import ToolStrategy
-from langchain_core.messages import AIMessage, AnyMessage, convert_to_messages, convert_to_openai_messages, trim_messages
+from langchain_core.messages import (
+    AIMessage,
+    AnyMessage,
+    convert_to_messages,
+    convert_to_openai_messages,
+    trim_messages,
+)
 from langgraph.channels.transcript import TranscriptChannel
 from langgraph.func import entrypoint, task
 from langgraph.graph import START, MessagesState, StateGraph, add_messages
@@ -35,7 +41,12 @@ def kind(build):
 
 
 def line(schema, saver, *nodes, compile=(), **schemas):
-    return StateGraph(schema, **schemas).add_sequence(nodes).add_edge(START, nodes[0].__name__).compile(saver, **dict(compile))
+    return (
+        StateGraph(schema, **schemas)
+        .add_sequence(nodes)
+        .add_edge(START, nodes[0].__name__)
+        .compile(saver, **dict(compile))
+    )
 
 
 def plain(model):

@@ -144,7 +144,16 @@ def free_port():
 @contextmanager
 def chroma_server(folder, port=None):
     port = port or free_port()
-    command = [Path(sys.executable).parent / "chroma", "run", "--path", folder, "--host", "127.0.0.1", "--port", str(port)]
+    command = [
+        Path(sys.executable).parent / "chroma",
+        "run",
+        "--path",
+        folder,
+        "--host",
+        "127.0.0.1",
+        "--port",
+        str(port),
+    ]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
         try:
             for _ in range(600):
@@ -188,7 +197,10 @@ class _OpenAIHandler(BaseHTTPRequestHandler):
             vectors = list(enumerate(WordHash().embed_documents(body["input"])))
             reply = json.dumps({"data": [{"index": n, "embedding": vector} for n, vector in reversed(vectors)]})
         else:
-            text, head = f"I was sent {len(body['messages'])} messages.", {"id": f"c{uuid.uuid4().hex}", "model": body["model"]}
+            text, head = (
+                f"I was sent {len(body['messages'])} messages.",
+                {"id": f"c{uuid.uuid4().hex}", "model": body["model"]},
+            )
             if body.get("stream"):
                 deltas = [{"role": "assistant", "content": word} for word in (text[:5], text[5:])]
                 events = [json.dumps({**head, "choices": [{"index": 0, "delta": delta}]}) for delta in deltas]

@@ -17,7 +17,11 @@ PASSWORD = "hunter2secret"
 def binaries():
     found = [shutil.which("initdb"), *sorted(Path("/usr/lib/postgresql").glob("*/bin/initdb"), reverse=True)]
     for folder in (Path(path).resolve().parent for path in found if path):
-        shares = [folder.parent / "share", folder.parent / "share/postgresql", Path("/usr/share/postgresql", folder.parent.name)]
+        shares = [
+            folder.parent / "share",
+            folder.parent / "share/postgresql",
+            Path("/usr/share/postgresql", folder.parent.name),
+        ]
         if any((share / "extension/vector.control").exists() for share in shares):
             return folder
     return None

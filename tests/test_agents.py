@@ -44,9 +44,13 @@ CALLABLES = {
     "chain": lambda model: PROMPT | model,
     "chain to string": lambda model: PROMPT | model | StrOutputParser(),
     "function": lambda model: lambda state: model.invoke(state["messages"]).text,
-    "function of the whole list": lambda model: lambda state: {**state, "messages": [*state["messages"], model.invoke(state["messages"])]},
+    "function of the whole list": lambda model: (
+        lambda state: {**state, "messages": [*state["messages"], model.invoke(state["messages"])]}
+    ),
     "async function": as_async,
-    "graph with retries": lambda model: line(MessagesState, None, lambda state: {"messages": model.invoke(state["messages"])}).with_retry(),
+    "graph with retries": lambda model: line(
+        MessagesState, None, lambda state: {"messages": model.invoke(state["messages"])}
+    ).with_retry(),
 }
 
 
@@ -100,7 +104,11 @@ def test_a_graph_whose_state_is_the_list(remembering):
     model = StandInModel(reply=echo)
     builder = StateGraph(Annotated[list, add_messages]).add_node("model", model).add_edge(START, "model")
     result = with_memory(builder, remembering).invoke([("user", "One")], {"configurable": {"session_id": "s"}})
-    assert texts(model.prompts[0]) + ["Re: One"] == ["Earlier", "Indeed", *texts(result)] == texts(remembering.history("s"))
+    assert (
+        texts(model.prompts[0]) + ["Re: One"]
+        == ["Earlier", "Indeed", *texts(result)]
+        == texts(remembering.history("s"))
+    )
 
 
 def test_an_agent_that_rebuilds_messages_with_fresh_ids_leaks_nothing(remembering):
@@ -209,7 +217,10 @@ def test_a_wrapped_agent_works_as_a_supervisors_worker(remembering, supervisor_w
     bare = supervisor(StandInModel(), None).invoke({"messages": ["Delegate this"]})
     assert texts(result["messages"]) == texts(bare["messages"])
     assert seen(model).count("Earlier") == 1
-    assert texts(remembering.history("s"))[2:] == ["Delegate this", "The worker's answer."] + ["The worker is done."] * supervisor_wrapped
+    assert (
+        texts(remembering.history("s"))[2:]
+        == ["Delegate this", "The worker's answer."] + ["The worker is done."] * supervisor_wrapped
+    )
 
 
 def test_a_hand_off_reaches_the_enclosing_graph(remembering):

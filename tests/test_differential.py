@@ -29,7 +29,9 @@ def plain(value):
     if isinstance(value, BaseMessage):
         return [type(value).__name__, value.content, value.name, plain(getattr(value, "tool_calls", []))]
     if isinstance(value, BaseModel) or dataclasses.is_dataclass(value):
-        names = type(value).model_fields if isinstance(value, BaseModel) else [f.name for f in dataclasses.fields(value)]
+        names = (
+            type(value).model_fields if isinstance(value, BaseModel) else [f.name for f in dataclasses.fields(value)]
+        )
         return [type(value).__name__, {name: plain(getattr(value, name)) for name in names}]
     if isinstance(value, dict):
         if "langgraph_node" in value:
@@ -85,7 +87,11 @@ def wrapped(name, saver):
 def converse(name, graph, call, checkpointed):
     config, results = thread(session_id="s"), []
     for question in QUESTIONS:
-        input = {"question": question} if name == "rag" else {"messages": [("user", question)], "topic": "x", "steps": ["in"]}
+        input = (
+            {"question": question}
+            if name == "rag"
+            else {"messages": [("user", question)], "topic": "x", "steps": ["in"]}
+        )
         results.append(call(graph, input, config))
         if checkpointed:
             state = graph.get_state(config)
@@ -111,7 +117,10 @@ def test_wrapped_equals_bare(name, call, checkpointed):
     assert_valid(model.prompts[-1], alternating=name != "supervisor")
     stored = chat.memory.history("s")[2:]
     assert [message.type for message in stored] == ["human", "ai"] * 2
-    assert texts(stored)[::2] == [QUESTIONS[0].replace("a@example.com", "[REDACTED_EMAIL]") if name == "redacting" else QUESTIONS[0], QUESTIONS[1]]
+    assert texts(stored)[::2] == [
+        QUESTIONS[0].replace("a@example.com", "[REDACTED_EMAIL]") if name == "redacting" else QUESTIONS[0],
+        QUESTIONS[1],
+    ]
     if checkpointed:
         assert b"REMEMBERED" not in repr((savers[0].storage, savers[0].writes, savers[0].blobs)).encode()
 

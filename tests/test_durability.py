@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
-from helpers import ROOT, WordHash, age_out, ask, exchange, excerpts, free_port, python, react, run_python, texts
+from helpers import ROOT, WordHash, age_out, ask, excerpts, exchange, free_port, python, react, run_python, texts
 
 from conversational import MemoryRecallError, MemoryStoreError, SimpleMemory, StorageError, VectorMemory, with_memory
 
@@ -62,7 +62,9 @@ def test_four_processes_of_eight_threads_start_together_and_lose_nothing(locatio
                     memory.add([("user", text), ("assistant", f"re {text}")], session_id="s")
             list(ThreadPoolExecutor(8).map(work, range(8)))
     """
-    workers = [subprocess.Popen(python(script, location, n), stdin=subprocess.PIPE, stdout=subprocess.PIPE) for n in range(4)]
+    workers = [
+        subprocess.Popen(python(script, location, n), stdin=subprocess.PIPE, stdout=subprocess.PIPE) for n in range(4)
+    ]
     for worker in workers:
         worker.stdout.readline()
     for worker in workers:
@@ -116,7 +118,17 @@ def test_forgetting_leaves_no_byte_in_any_file(db):
     with VectorMemory(db, embedder=WordHash(), index="chroma") as memory, SimpleMemory(db) as other:
         for _ in range(500):
             session = chance.randrange(20)
-            memory.add([{"role": "user", "name": f"MARK{session:02}X", "content": f"MARK{session:02}X " * chance.choice([1, 3, 10, 30, 600])} for _ in range(3)], session_id=session)
+            memory.add(
+                [
+                    {
+                        "role": "user",
+                        "name": f"MARK{session:02}X",
+                        "content": f"MARK{session:02}X " * chance.choice([1, 3, 10, 30, 600]),
+                    }
+                    for _ in range(3)
+                ],
+                session_id=session,
+            )
             memory.pin(f"MARK{session:02}X", f"MARK{session:02}X " * chance.randrange(1, 50), session_id=session)
         memory.flush()
         for session in range(20):
@@ -251,7 +263,10 @@ def test_format_1_opens_whole(fixture, db, request):
             memory.load(source)
         assert "Alice" in excerpts(memory.search("What's my name?", user_id="alice"))[0]
         memory.dump(db.with_name("now.jsonl"))
-        assert db.with_name("now.jsonl").read_bytes().splitlines()[1:] == source.with_suffix(".jsonl").read_bytes().splitlines()[1:]
+        assert (
+            db.with_name("now.jsonl").read_bytes().splitlines()[1:]
+            == source.with_suffix(".jsonl").read_bytes().splitlines()[1:]
+        )
         assert "500" not in str(memory.search("budget", session_id="forked"))
         exchange(memory, "Still writable", session_id="forked")
 

@@ -3,7 +3,7 @@
 import os
 
 import pytest
-from helpers import INTRODUCTION, WordHash, age_out, ask, exchange, excerpts, free_port, react, run_python
+from helpers import INTRODUCTION, WordHash, age_out, ask, excerpts, exchange, free_port, react, run_python
 from langchain.agents import create_agent
 from langchain_openai import ChatOpenAI
 
@@ -19,7 +19,11 @@ def test_another_embedder_is_refused_until_a_reindex(location, other, tmp_path):
     with VectorMemory(location, embedder=WordHash()) as memory:
         exchange(memory, "The cat sleeps")
     with VectorMemory(location, embedder=other) as memory:
-        for attempt in (lambda: with_memory(react()[1], memory), lambda: memory.search("cat", session_id="s"), lambda: memory.recall("cat", session_id="s")):
+        for attempt in (
+            lambda: with_memory(react()[1], memory),
+            lambda: memory.search("cat", session_id="s"),
+            lambda: memory.recall("cat", session_id="s"),
+        ):
             with pytest.raises(EmbedderMismatchError, match="reindex"):
                 attempt()
         assert len(memory.history("s")) == memory.dump(tmp_path / "out.jsonl") == memory.reindex() == 2
@@ -97,7 +101,11 @@ def test_with_no_network_and_no_model_it_works_warns_once_and_catches_up(db, tmp
             assert chat.invoke(ask("What's my name?"))["memory_report"]["errors"]
             assert "Alice" in seen(model)
     """
-    nowhere = {"HF_HOME": str(tmp_path / "hub"), "HF_HUB_CACHE": str(tmp_path / "hub"), "HF_ENDPOINT": f"http://127.0.0.1:{free_port()}"}
+    nowhere = {
+        "HF_HOME": str(tmp_path / "hub"),
+        "HF_HUB_CACHE": str(tmp_path / "hub"),
+        "HF_ENDPOINT": f"http://127.0.0.1:{free_port()}",
+    }
     assert run_python(script, db, env=os.environ | nowhere).count("could not be loaded") == 1
     with VectorMemory(db) as memory:
         assert memory.search("Which city is home?", session_id="s", min_similarity=0)[0].cosine is not None
@@ -146,7 +154,11 @@ def test_openai_requests_stay_within_the_apis_limits(openai_server):
 def test_openai_errors_hold_no_key_or_text(openai_server, caplog, monkeypatch):
     openai_server.status = 401
     [error] = VectorMemory(embedder="openai").recall("Private", session_id="s").errors
-    assert "AuthenticationError" in error and "sk-secret" not in error + caplog.text and "Private" not in error + caplog.text
+    assert (
+        "AuthenticationError" in error
+        and "sk-secret" not in error + caplog.text
+        and "Private" not in error + caplog.text
+    )
     monkeypatch.delenv("OPENAI_API_KEY")
     monkeypatch.delenv("OPENAI_BASE_URL")
     assert "export OPENAI_API_KEY" in VectorMemory(embedder="openai").recall("Private", session_id="s").errors[0]

@@ -4,7 +4,7 @@ import shutil
 import signal
 
 import pytest
-from helpers import INTRODUCTION, WordHash, age_out, chroma_server, exchange, excerpts, run_python
+from helpers import INTRODUCTION, WordHash, age_out, chroma_server, excerpts, exchange, run_python
 
 from conversational import MemoryRecallError, VectorMemory
 
@@ -21,7 +21,9 @@ def fill(memory):
 
 
 def hits(memory):
-    return [[(hit.excerpt, round(hit.cosine, 2)) for hit in memory.search(query, user_id="u", limit=2)] for query in QUERIES]
+    return [
+        [(hit.excerpt, round(hit.cosine, 2)) for hit in memory.search(query, user_id="u", limit=2)] for query in QUERIES
+    ]
 
 
 @pytest.fixture(scope="module")
@@ -65,10 +67,16 @@ def test_chroma_holds_vectors_and_no_text_and_lets_them_go(db, chroma_url):
 
 
 def test_two_in_process_memories_with_chroma_share_nothing():
-    with VectorMemory(embedder=WordHash(), index="chroma") as first, VectorMemory(embedder=WordHash(), index="chroma") as second:
+    with (
+        VectorMemory(embedder=WordHash(), index="chroma") as first,
+        VectorMemory(embedder=WordHash(), index="chroma") as second,
+    ):
         exchange(first, "The first cat")
         exchange(second, "The second cat")
-        assert [excerpts(memory.search("cat", session_id="s"))[0] for memory in (first, second)] == ["The first cat", "The second cat"]
+        assert [excerpts(memory.search("cat", session_id="s"))[0] for memory in (first, second)] == [
+            "The first cat",
+            "The second cat",
+        ]
 
 
 def test_a_deleted_chroma_folder_is_rebuilt_from_the_log(db):

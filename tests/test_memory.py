@@ -5,7 +5,7 @@ import pickle
 from datetime import UTC, date, datetime
 
 import pytest
-from helpers import WordHash, age_out, exchange, excerpts, texts
+from helpers import WordHash, age_out, excerpts, exchange, texts
 from langchain_core.messages import AIMessage, HumanMessage, RemoveMessage
 
 from conversational import ConversationalError, SessionOwnerError, SimpleMemory, StorageError, VectorMemory
@@ -23,10 +23,16 @@ def test_add_keeps_ids_names_and_times_and_stores_an_id_once(memory):
     assert memory.add([*messages, messages[0]], session_id="7").id == turn.id
     assert memory.history(7) == turn.messages == messages
     assert (memory.history(7, limit=1), memory.history(7, limit=0), memory.count(7)) == (messages[1:], [], 2)
-    assert [(s.session_id, s.user_id, s.updated_at) for s in memory.sessions()] == [("7", None, datetime(2024, 5, 24, 10, tzinfo=UTC))]
+    assert [(s.session_id, s.user_id, s.updated_at) for s in memory.sessions()] == [
+        ("7", None, datetime(2024, 5, 24, 10, tzinfo=UTC))
+    ]
 
 
-@pytest.mark.parametrize("text", ["a\0b", "lone \ud83d surrogate", "👩‍👩‍👧 ok", "\u202eשלום עולם", " " * 1_000_000 + "x", "<|endoftext|>"], ids=range(6))
+@pytest.mark.parametrize(
+    "text",
+    ["a\0b", "lone \ud83d surrogate", "👩‍👩‍👧 ok", "\u202eשלום עולם", " " * 1_000_000 + "x", "<|endoftext|>"],
+    ids=range(6),
+)
 def test_odd_text_never_costs_a_turn(memory, text):
     memory.add([HumanMessage(text, name=text[:9]), ("assistant", text)], session_id="s")
     assert texts(memory.history("s")) == [text, text]
@@ -94,7 +100,15 @@ def test_forget_erases_what_matches_every_filter(memory):
 
 @pytest.mark.parametrize(
     "filters",
-    [{}, {"all_sessions": True}, {"session_id": None}, {"user_id": ""}, {"session_id": "s", "turn_id": None}, {"before": "2999-01-01"}, {"session_id": "s", "before": None}],
+    [
+        {},
+        {"all_sessions": True},
+        {"session_id": None},
+        {"user_id": ""},
+        {"session_id": "s", "turn_id": None},
+        {"before": "2999-01-01"},
+        {"session_id": "s", "before": None},
+    ],
 )
 def test_a_filter_never_widens_by_accident(filters):
     memory = SimpleMemory()
@@ -144,7 +158,12 @@ def test_async_forms(memory):
     async def main():
         await memory.aadd(["The cat sleeps"], session_id="s")
         found, recall = await memory.asearch("cat", session_id="s"), await memory.arecall("cat", session_id="s")
-        return excerpts(found), texts(recall.history), texts(await memory.ahistory("s")), await memory.aforget(session_id="s")
+        return (
+            excerpts(found),
+            texts(recall.history),
+            texts(await memory.ahistory("s")),
+            await memory.aforget(session_id="s"),
+        )
 
     assert asyncio.run(main()) == (["The cat sleeps"],) * 3 + (1,)
 

@@ -42,7 +42,9 @@ class Conversations(RuleBasedStateMachine):
     def build(self, saver):
         middleware, options = [HumanInTheLoopMiddleware({"weather": True})], {"short_term_messages": 3}
         if self.as_middleware:
-            return react(self.reply, middleware=[MemoryMiddleware(self.memory, **options), *middleware], checkpointer=saver)[1]
+            return react(
+                self.reply, middleware=[MemoryMiddleware(self.memory, **options), *middleware], checkpointer=saver
+            )[1]
         return with_memory(react(self.reply, middleware=middleware, checkpointer=saver)[1], self.memory, **options)
 
     def reply(self, prompt):
@@ -132,7 +134,10 @@ def test_any_text_survives_storage_and_export(turns):
     with tempfile.TemporaryDirectory() as folder, SimpleMemory(Path(folder, "m.db")) as memory, SimpleMemory() as copy:
         given_messages = []
         for number, (question, answer, name) in enumerate(turns):
-            messages = [HumanMessage(question + "\ud83d", name=name, id=f"q{number}"), AIMessage(answer, id=f"a{number}")]
+            messages = [
+                HumanMessage(question + "\ud83d", name=name, id=f"q{number}"),
+                AIMessage(answer, id=f"a{number}"),
+            ]
             given_messages += memory.add(messages, session_id="s") and messages
         memory.dump(Path(folder, "dump.jsonl"))
         copy.load(Path(folder, "dump.jsonl"))
@@ -150,16 +155,30 @@ def test_memory_adds_a_valid_prompt_within_its_budget(said, budget, placement):
     memory.pin("diet", 'No "nuts".\n' * said[0][1], session_id="s")
     for number, (role, words) in enumerate(said):
         memory.add([(role, f'topic {number} "quoted"\n' + "word " * words)], session_id="s")
-    report = with_memory(model, memory, max_context_tokens=budget, placement=placement).invoke(ask("topic"))["memory_report"]
+    report = with_memory(model, memory, max_context_tokens=budget, placement=placement).invoke(ask("topic"))[
+        "memory_report"
+    ]
     assert_valid(model.prompts[0])
     assert sum(map(count_tokens, texts(model.prompts[0]))) - count_tokens("topic") <= report["tokens"] <= budget
 
 
 @settings(max_examples=25)
-@given(st.lists(st.tuples(st.sampled_from("aab"), st.lists(st.sampled_from(["red", "fox", "dog", "runs", "9042", "sky"]), min_size=1, max_size=5), st.booleans()), min_size=1, max_size=25))
+@given(
+    st.lists(
+        st.tuples(
+            st.sampled_from("aab"),
+            st.lists(st.sampled_from(["red", "fox", "dog", "runs", "9042", "sky"]), min_size=1, max_size=5),
+            st.booleans(),
+        ),
+        min_size=1,
+        max_size=25,
+    )
+)
 def test_a_cache_kept_up_to_date_ranks_as_a_fresh_one(steps):
     def found(memory):
-        return [(hit.message.id, round(hit.similarity, 4)) for hit in memory.search("red fox 9042", user_id="u", limit=8)]
+        return [
+            (hit.message.id, round(hit.similarity, 4)) for hit in memory.search("red fox 9042", user_id="u", limit=8)
+        ]
 
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "m.db")

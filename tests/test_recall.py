@@ -4,7 +4,7 @@ import os
 from datetime import UTC, datetime, timedelta
 
 import pytest
-from helpers import INTRODUCTION, age_out, ask, exchange, excerpts, react, run_python, seen, texts
+from helpers import INTRODUCTION, age_out, ask, excerpts, exchange, react, run_python, seen, texts
 
 from conversational import VectorMemory, with_memory
 from conversational.recall import tokens
@@ -29,7 +29,11 @@ def test_the_similarity_scale(memory):
     assert (hit.excerpt, hit.cosine) == (INTRODUCTION, pytest.approx(0.40, abs=0.01)) and hit.similarity >= 0.5
     unrelated = memory.recall("What is the atomic mass of tungsten?", session_id="s")
     assert unrelated.relevant == [] and "too low" in unrelated.dropped[0].reason
-    assert recalled(memory, "What's my name?", min_similarity=0.95) == recalled(memory, "What's my name?", long_term_messages=0) == []
+    assert (
+        recalled(memory, "What's my name?", min_similarity=0.95)
+        == recalled(memory, "What's my name?", long_term_messages=0)
+        == []
+    )
 
 
 def test_a_related_cosine_of_a_half_gives_the_plain_cosine():
@@ -40,7 +44,11 @@ def test_a_related_cosine_of_a_half_gives_the_plain_cosine():
 
 
 def test_a_fact_at_the_end_of_a_very_long_message_is_found(memory):
-    exchange(memory, "The committee reviewed the quarterly figures and approved the minutes. " * 2500 + "The vault opens with the word marzipan.")
+    exchange(
+        memory,
+        "The committee reviewed the quarterly figures and approved the minutes. " * 2500
+        + "The vault opens with the word marzipan.",
+    )
     age_out(memory)
     recall = memory.recall("How do I open the vault?", session_id="s")
     assert "marzipan" in recall.relevant[0].excerpt and recall.tokens < 1000
@@ -48,17 +56,30 @@ def test_a_fact_at_the_end_of_a_very_long_message_is_found(memory):
 
 @pytest.mark.parametrize("older", [1, 8])
 def test_a_newer_statement_is_not_lost_behind_older_ones(memory, older):
-    sayings = ["I work at Acme", "I work at Acme in sales", "I work for Acme downtown", "Acme is where I work", "I work at Acme on weekdays", "I still work at Acme", "I work hard at Acme", "I like to work at Acme"]
+    sayings = [
+        "I work at Acme",
+        "I work at Acme in sales",
+        "I work for Acme downtown",
+        "Acme is where I work",
+        "I work at Acme on weekdays",
+        "I still work at Acme",
+        "I work hard at Acme",
+        "I like to work at Acme",
+    ]
     for text in sayings[:older]:
         exchange(memory, text, at="2023-01-05")
     exchange(memory, "I now work at Globex", at="2024-03-09")
     age_out(memory)
     prompt = prompt_for(memory, "Where do I work?")
-    assert prompt.rindex("Acme") < prompt.index('[2024-03-09] user: "I now work at Globex"') and "[2023-01-05]" in prompt
+    assert (
+        prompt.rindex("Acme") < prompt.index('[2024-03-09] user: "I now work at Globex"') and "[2023-01-05]" in prompt
+    )
 
 
 def test_an_imported_fact_keeps_its_date(memory, tmp_path):
-    (tmp_path / "in.jsonl").write_text('{"role": "user", "content": "I went to Paris last week", "timestamp": "2023-05-24"}')
+    (tmp_path / "in.jsonl").write_text(
+        '{"role": "user", "content": "I went to Paris last week", "timestamp": "2023-05-24"}'
+    )
     memory.load(tmp_path / "in.jsonl", session_id="s")
     age_out(memory)
     memory.dump(tmp_path / "out.jsonl")
@@ -85,7 +106,21 @@ def test_any_script_is_found_unchanged(memory, fact, query, filler):
     assert recalled(memory, query)[0] == fact
 
 
-@pytest.mark.parametrize("questions", [["What is my dog's name?"], ["What is my dog's name?", "what's my dog called", "Remind me, what is the name of my dog?", "Do you know my dog's name?", "My dog's name?", "Tell me my dog's name", "What did I name my dog?"]])
+@pytest.mark.parametrize(
+    "questions",
+    [
+        ["What is my dog's name?"],
+        [
+            "What is my dog's name?",
+            "what's my dog called",
+            "Remind me, what is the name of my dog?",
+            "Do you know my dog's name?",
+            "My dog's name?",
+            "Tell me my dog's name",
+            "What did I name my dog?",
+        ],
+    ],
+)
 def test_repeats_of_a_question_do_not_crowd_out_its_answer(memory, questions):
     exchange(memory, "We adopted a dog and named him Rex.")
     model, agent = react(lambda _: "Let me think about your dog's name.")
@@ -109,9 +144,17 @@ def test_the_exact_code_ranks_first(memory, query):
 def test_a_short_answer_comes_with_its_question(memory):
     exchange(memory, "Which city did you suggest?", "Lisbon.")
     age_out(memory)
-    for question in ("Tell me about Lisbon", "What was the city you suggested?", "Which city did you suggest?", "and the hotel there?"):
+    for question in (
+        "Tell me about Lisbon",
+        "What was the city you suggested?",
+        "Which city did you suggest?",
+        "and the hotel there?",
+    ):
         lines = [line for line in prompt_for(memory, question).splitlines() if line.startswith("- [")]
-        assert [line.partition("] ")[2] for line in lines[:2]] == ['user: "Which city did you suggest?"', 'assistant: "Lisbon."'], question
+        assert [line.partition("] ")[2] for line in lines[:2]] == [
+            'user: "Which city did you suggest?"',
+            'assistant: "Lisbon."',
+        ], question
         memory.undo("s")
 
 
@@ -154,7 +197,10 @@ def test_a_date_in_the_query_picks_its_time(memory, words, at):
 def test_a_named_speaker_is_preferred(memory):
     for name, sport in (("Ann", "tennis"), ("Bob", "squash")):
         memory.add([{"role": "user", "name": name, "content": f"I play {sport} on Sundays."}], session_id="s")
-    assert [memory.search(f"What does {name} play?", session_id="s")[0].message.name for name in ("Ann", "Bob")] == ["Ann", "Bob"]
+    assert [memory.search(f"What does {name} play?", session_id="s")[0].message.name for name in ("Ann", "Bob")] == [
+        "Ann",
+        "Bob",
+    ]
 
 
 def test_the_budget_is_spent_in_order(memory):
@@ -167,7 +213,13 @@ def test_the_budget_is_spent_in_order(memory):
         recall = memory.recall("my locker code", session_id="s", max_context_tokens=budget, long_term_messages=2)
         assert recall.tokens <= budget
         if recall.pinned:
-            parts = {"pin": True, "latest": recall.history, "best": recall.relevant, "window": len(recall.history) == 6, "rest": len(recall.relevant) == 2}
+            parts = {
+                "pin": True,
+                "latest": recall.history,
+                "best": recall.relevant,
+                "window": len(recall.history) == 6,
+                "rest": len(recall.relevant) == 2,
+            }
             first_fit = {name: first_fit.get(name, budget) for name, there in parts.items() if there}
     assert sorted(first_fit, key=first_fit.get) == ["pin", "latest", "best", "window", "rest"]
 
@@ -188,7 +240,15 @@ def test_what_the_budget_cuts_from_the_window_can_be_recalled_by_relevance(memor
     assert "7741" in recalled(memory, "my locker code", short_term_messages=None, max_context_tokens=300)[0]
 
 
-SAMPLES = [INTRODUCTION, "def f(x):\n    return {k: v ** 2 for k, v in x.items()}", "我对花生过敏，请不要放花生。", "У меня аллергия на орехи", "ฉันแพ้ถั่วลิสง", "👩‍👩‍👧🎉", "3f9a1c7e-52b4-4d0e 1234567890"]
+SAMPLES = [
+    INTRODUCTION,
+    "def f(x):\n    return {k: v ** 2 for k, v in x.items()}",
+    "我对花生过敏，请不要放花生。",
+    "У меня аллергия на орехи",
+    "ฉันแพ้ถั่วลิสง",
+    "👩‍👩‍👧🎉",
+    "3f9a1c7e-52b4-4d0e 1234567890",
+]
 
 
 def test_tiktoken_counts_and_the_estimate_is_no_lower():
@@ -198,7 +258,11 @@ def test_tiktoken_counts_and_the_estimate_is_no_lower():
     import tiktoken
 
     for text in SAMPLES:
-        assert tokens.count_tokens(text) == len(tiktoken.get_encoding("cl100k_base").encode(text)) <= tokens._estimate(text)
+        assert (
+            tokens.count_tokens(text)
+            == len(tiktoken.get_encoding("cl100k_base").encode(text))
+            <= tokens._estimate(text)
+        )
 
 
 def test_no_turn_waits_for_tiktokens_download(tmp_path):

@@ -278,7 +278,9 @@ def test_a_turn_survives_being_summarised(build, memory, interrupted):
             interrupt("Go on?")
 
     calls = []
-    summariser = SummarizationMiddleware(StandInModel(reply=lambda _: "Summary"), trigger=("messages", 4), keep=("messages", 2))
+    summariser = SummarizationMiddleware(
+        StandInModel(reply=lambda _: "Summary"), trigger=("messages", 4), keep=("messages", 2)
+    )
     exchange(memory, "Earlier")
     _, chat = build(summariser, pause, reply=reply)
     result = chat.invoke(ask("The question"), thread())

@@ -295,7 +295,10 @@ def test_a_failure_is_reported_without_text_and_the_reply_delivered(failing, cap
     with caplog.at_level(logging.WARNING):
         result = with_memory(react()[1], Hosted(failing)).invoke(ask("Secret"))
     assert result["messages"][-1].text == "Re: Secret"
-    assert (result["memory_report"]["errors"], result["memory_report"]["stored"]) == (["ConnectionError"], failing == "recall")
+    assert (result["memory_report"]["errors"], result["memory_report"]["stored"]) == (
+        ["ConnectionError"],
+        failing == "recall",
+    )
     assert "ConnectionError" in caplog.text and "Secret" not in caplog.text
 
 

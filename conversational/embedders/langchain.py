@@ -1,4 +1,4 @@
-"""Any LangChain `Embeddings`."""
+"""Any LangChain `Embeddings` as an embedder, and the local model as a LangChain `Embeddings`."""
 
 from __future__ import annotations
 
@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from langchain_core.embeddings import Embeddings
 
 from conversational.embedders.base import Embedder
+from conversational.embedders.local import LocalEmbedder
+from conversational.inputs import storable
 
 
 class LangChainEmbedder(Embedder):
@@ -20,3 +22,19 @@ class LangChainEmbedder(Embedder):
         if query:
             return [self._embeddings.embed_query(text) for text in texts]
         return self._embeddings.embed_documents(list(texts))
+
+
+class _LocalEmbeddings(Embeddings):
+    def __init__(self, source: str) -> None:
+        self._embedder = LocalEmbedder(source)
+
+    def embed_documents(self, texts: list[str]) -> list[list[float]]:
+        return list(self._embedder.embed([storable(text) for text in texts]).tolist()) if texts else []
+
+    def embed_query(self, text: str) -> list[float]:
+        return self.embed_documents([text])[0]
+
+
+def local_embeddings(model: str = "") -> Embeddings:
+    """The default local model, or the one that a hub id or a folder names, for use elsewhere, such as in RAG."""
+    return _LocalEmbeddings(model)

@@ -72,11 +72,12 @@ class LocalEmbedder(Embedder, ForkAware):
         except Exception as error:  # The hub, the tokenizer and the runtime each have their own.
             if download:
                 self._failed_at = time.monotonic()
-            self._failure = EmbeddingError(
+            # The first cause is kept, so that the trouble is reported, and logged, as one.
+            self._failure = self._failure or EmbeddingError(
                 f"The model {self._source} could not be loaded ({describe(error)}), so recall uses recency and "
                 "keywords until it can. Connect to the network once, or pass embedder='local:<folder>' or None."
             )
-            raise self._failure from error
+            raise EmbeddingError(str(self._failure)) from error
 
     def _find(self, names: Sequence[str], download: bool) -> Path:
         if self._folder is not None:

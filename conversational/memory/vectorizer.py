@@ -59,7 +59,8 @@ class Vectorizer:
         if len(self.backlog) > _MAX_BACKLOG:
             self._overflowed.update(record.session_id for record in records)
         else:
-            self.backlog.put([record for record in records if is_searchable(record)])
+            # Texts of like length embed faster together.
+            self.backlog.put(sorted(filter(is_searchable, records), key=lambda record: len(record.text)))
 
     def forget(self, seqs: Collection[int]) -> None:
         self.backlog.discard(seqs)

@@ -19,7 +19,7 @@ from conversational.records import Record
 
 Vectors = NDArray[np.float32]
 
-_SAMPLE = 128
+_SAMPLE = 192
 # A few messages have no mean to speak of: it is shrunk as if this many neutral ones were among them.
 _NEUTRAL_MESSAGES = 4
 _LEAST_SPREAD = 0.05

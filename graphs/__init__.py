@@ -1,0 +1,1 @@
+"""Ready graphs, each wrapped with memory. `langgraph.json` serves them."""

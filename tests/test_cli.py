@@ -1,0 +1,118 @@
+"""The command line, run as a user runs it."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+from helpers import INTRODUCTION, exchange, run_python
+
+from conversational import SimpleMemory
+
+
+@pytest.fixture
+def cli(tmp_path):
+    def cli(*arguments, status=0, input=""):
+        env = os.environ | {"XDG_DATA_HOME": str(tmp_path / "data")}
+        command = [sys.executable, "-m", "conversational", *map(str, arguments)]
+        done = subprocess.run(command, input=input, capture_output=True, text=True, env=env, cwd=tmp_path, timeout=120)
+        assert done.returncode == status and "Traceback" not in done.stderr, done.stderr
+        return done.stderr if status else done.stdout
+
+    return cli
+
+
+def test_the_demo_names_alice_only_with_long_term_recall(cli):
+    with_recall, without = cli("demo"), cli("demo", "--long-term-messages", 0)
+    assert "stand-in" in with_recall.splitlines()[0] and "foggy" in with_recall
+    assert "Alice" in with_recall.splitlines()[-1] and "by meaning" in with_recall
+    assert "Alice" not in without.splitlines()[-1]
+
+
+def test_the_demo_uses_a_real_model_when_given_one(cli, openai_server):
+    assert "stand-in" not in cli("demo", "--model", "tiny")
+    last = openai_server.bodies("/chat/completions")[-1]
+    assert last["tools"][0]["function"]["name"] == "get_weather" and INTRODUCTION in last["messages"][0]["content"]
+
+
+def test_chat_streams_and_remembers_between_runs(cli, openai_server):
+    command = ["chat", "--session", "s", "--model", "tiny", "--base-url", openai_server.url]
+    assert cli(*command, input="Hello\n\n") == "I was sent 1 messages.\n"
+    assert cli(*command, input="Again\n/exit\n") == "I was sent 3 messages.\n"
+    assert all(body["stream"] for body in openai_server.bodies("/chat/completions"))
+    openai_server.status = 401
+    assert "sk-secret" not in cli(*command, input="Hello\n", status=1)
+
+
+def test_a_missing_key_gets_a_one_line_fix(cli, tmp_path):
+    [line] = cli("chat", "--session", "s", "--model", "tiny", status=2).splitlines()
+    assert "export OPENAI_API_KEY" in line and not list(tmp_path.iterdir())
+
+
+def test_import_look_export_and_forget(cli, db, tmp_path):
+    (tmp_path / "in.json").write_text(json.dumps([{"role": "user", "content": INTRODUCTION, "at": "2024-05-24"}]))
+    where = ["--memory", db]
+    assert cli("import", "in.json", "--session", "s", "--user", "u", *where) == "1 message imported.\n"
+    assert json.loads(cli("sessions", "--json", *where)) == [
+        {"session_id": "s", "user_id": "u", "messages": 1, "updated_at": "2024-05-24T00:00:00+00:00"}
+    ]
+    assert json.loads(cli("show", "--session", "s", "--json", *where))[0]["content"] == INTRODUCTION
+    assert json.loads(cli("search", "my name", "--user", "u", "--json", *where))[0]["excerpt"] == INTRODUCTION
+    assert json.loads(cli("reindex", "--json", *where)) == {"reindexed": 1}
+    assert "imported" in cli("import", "/dev/stdin", "--memory", "copy.db", input=cli("export", *where))
+    assert "Erase 1 messages" in cli("forget", "--user", "u", *where, input="n\n", status=1)
+    assert cli("forget", "--user", "u", "--yes", *where) == "1 message forgotten.\n"
+    assert (SimpleMemory(db).count("s"), SimpleMemory(tmp_path / "copy.db").count("s")) == (0, 1)
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        ["sessions"],
+        ["show", "s"],
+        ["search", "x", "--session", "s"],
+        ["export"],
+        ["forget", "--session", "s"],
+        ["reindex"],
+    ],
+)
+def test_reading_never_creates_a_database(cli, tmp_path, command):
+    assert "no memory at" in cli(*command, status=1)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        ["search", "x"],
+        ["forget"],
+        ["forget", "--session", ""],
+        ["forget", "--session", "s", "--before", "soon"],
+        ["import", "missing.json"],
+        ["reindex", "--embedder", "lcoal"],
+    ],
+)
+def test_a_mistake_is_one_line(cli, command):
+    assert len(cli(*command, status=2).splitlines()) == 1
+
+
+def test_stored_text_cannot_reach_the_terminal_as_escapes_or_markup(cli, db):
+    hostile = "hello [bold red]x[/] \x1b]0;title\x07 \x9b31m \u202e \ud83d"
+    exchange(SimpleMemory(db), hostile, session_id=hostile[:-1])
+    for command in (["sessions"], ["show", hostile[:-1]], ["search", "hello", "--session", hostile[:-1]], ["export"]):
+        printed = cli(*command, "--memory", db, "--embedder", "none")
+        assert "[bold red]x[/]" in printed and not any(character in printed for character in "\x1b\x07\x9b\u202e")
+
+
+def test_help_and_import_load_nothing_heavy():
+    script = """
+        heavy = {"langgraph", "chromadb", "openai", "onnxruntime", "tiktoken", "numpy", "psycopg"}
+        from conversational.cli.app import app
+        app(["--help"], standalone_mode=False)
+        assert not heavy & sys.modules.keys()
+        import threading
+        from conversational import with_memory
+        print(heavy & sys.modules.keys(), threading.active_count())
+    """
+    assert run_python(script).endswith("{'langgraph'} 1\n")
