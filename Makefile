@@ -20,6 +20,7 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/.installed: pyproject.toml | $(BIN)/python
+	@echo Installing into .venv, which takes a minute or two.
 	$(BIN)/python -m pip install -q -e .
 	@touch $@
 

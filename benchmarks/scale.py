@@ -92,15 +92,21 @@ def long_session(folder, args):
             fill(memory, chatter.messages(10), "small")
         with VectorMemory(path, embedder=Instant()) as memory:
             megabytes[size] = held_by(partial(take_turn, memory, *chatter.turn()))[0]
-        memories[size] = VectorMemory(path, embedder=Instant())
-        first[size] = milliseconds(take_turn, memories[size], *chatter.turn())
+        openings = []
+        for _ in range(3):
+            memories[size] = VectorMemory(path, embedder=Instant())
+            openings.append(milliseconds(take_turn, memories[size], *chatter.turn()))
+            memories[size].flush()
+        first[size] = statistics.median(openings)
     times = interleaved({size: partial(take_turn, memory) for size, memory in memories.items()}, chatter, 40)
     for size in memories:
         print(
-            f"{size:,} messages: {times[size][0]:.1f} ms a turn, {megabytes[size]:.0f} MB, first turn {first[size]:.0f} ms"
+            f"{size:,} messages: {times[size][0]:.1f} ms a turn, {megabytes[size]:.0f} MB, "
+            f"first turn {first[size]:.0f} ms"
         )
     print(
-        f"ratios: {times[100_000][0] / times[10_000][0]:.1f}× in time, {megabytes[100_000] / megabytes[10_000]:.1f}× in memory"
+        f"ratios: {times[100_000][0] / times[10_000][0]:.1f}× in time, "
+        f"{megabytes[100_000] / megabytes[10_000]:.1f}× in memory"
     )
 
     memory, beside = VectorMemory(folder / "100000.db", embedder=Instant()), []

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from conversational.graph.wrapper import with_memory
     from conversational.memory.base import Memory, SimpleMemory
     from conversational.memory.vector import VectorMemory
-    from conversational.records import Dropped, Hit, Pin, Recall, Record, Session, Turn
+    from conversational.records import Hit, Pin, Recall, Record, Session, Turn
     from conversational.settings import load_options
 
 _MODULES = {
@@ -44,14 +44,13 @@ _MODULES = {
     "graph.wrapper": "with_memory",
     "memory.base": "Memory SimpleMemory",
     "memory.vector": "VectorMemory",
-    "records": "Dropped Hit Pin Recall Record Session Turn",
+    "records": "Hit Pin Recall Record Session Turn",
     "settings": "load_options",
 }
 
 __all__ = [
     "Backend",
     "ConversationalError",
-    "Dropped",
     "EmbedderMismatchError",
     "EmbeddingError",
     "Hit",

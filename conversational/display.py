@@ -31,6 +31,10 @@ def one_line(text: str, width: int = 200) -> str:
     return printable(flat if len(flat) <= width and len(text) <= width * 4 else flat[: width - 1] + "…")
 
 
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
 def speaker(message: BaseMessage) -> str:
     role = _ROLES.get(message.type, message.type)
     return f"{role} {message.name}" if message.name else role
@@ -61,7 +65,8 @@ class Table:
 
     @staticmethod
     def _row(row: Sequence[str]) -> str:
-        styles = [f"{_CELL};white-space:nowrap"] * (len(row) - 1) + [f"{_CELL};overflow-wrap:anywhere"]
+        styles = [_CELL + ";white-space:nowrap" * (" " not in cell and len(cell) < 20) for cell in row[:-1]]
+        styles.append(f"{_CELL};overflow-wrap:anywhere;min-width:11em")
         cells = (
             f'<td dir="auto" style="{style}">{escape(one_line(cell))}</td>'
             for style, cell in zip(styles, row, strict=True)
@@ -105,7 +110,7 @@ def sessions_table(sessions: Sequence[Session]) -> Table:
 
 
 def hits_view(hits: Sequence[Hit]) -> View:
-    return View(f"{len(hits)} hit{'s' * (len(hits) != 1)}", [hits_table("", hits)])
+    return View(counted(len(hits), "hit"), [hits_table("", hits)])
 
 
 def recall_view(recall: Recall) -> View:

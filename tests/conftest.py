@@ -34,11 +34,8 @@ def shared_memory():
 def memory(shared_memory):
     """An empty memory with the real embedder, which is loaded once."""
     yield shared_memory
-    for session in shared_memory.sessions():
+    for session in shared_memory._log.sessions():  # Empty ones too.
         shared_memory.forget(session_id=session.session_id)
-        if session.user_id:
-            shared_memory.forget(user_id=session.user_id)
-    shared_memory.forget(session_id="s")
     shared_memory.forget(user_id="u")
 
 

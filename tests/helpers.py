@@ -125,7 +125,8 @@ class WordHash(Embeddings):
 
 
 def python(source, *arguments):
-    prelude = f"import sys; sys.path.insert(0, {str(ROOT / 'tests')!r}); from conversational import VectorMemory, SimpleMemory\n"
+    prelude = f"import sys; sys.path.insert(0, {str(ROOT / 'tests')!r})\n"
+    prelude += "from conversational import SimpleMemory, VectorMemory\n"
     return [sys.executable, "-c", prelude + textwrap.dedent(source), *map(str, arguments)]
 
 

@@ -93,6 +93,7 @@ def test_a_chain_with_its_own_variables(remembering):
         (build("rag")[1], {}, "input_key='question'"),
         (build("rag")[1], {**RAG_KEYS, "history_key": "histroy"}, "'history'"),
         ("gpt", {}, "cannot be wrapped"),
+        (react(checkpointer=InMemorySaver())[1].with_retry(), {}, "hide its checkpointer"),
     ],
 )
 def test_what_cannot_work_is_refused_with_the_fix(agent, options, hint):
@@ -105,7 +106,7 @@ def test_a_graph_whose_state_is_the_list(remembering):
     builder = StateGraph(Annotated[list, add_messages]).add_node("model", model).add_edge(START, "model")
     result = with_memory(builder, remembering).invoke([("user", "One")], {"configurable": {"session_id": "s"}})
     assert (
-        texts(model.prompts[0]) + ["Re: One"]
+        [*texts(model.prompts[0]), "Re: One"]
         == ["Earlier", "Indeed", *texts(result)]
         == texts(remembering.history("s"))
     )
@@ -144,8 +145,8 @@ def test_config_context_store_and_callbacks_pass_through():
     @tool("weather")
     def probe(city: str, runtime: ToolRuntime) -> str:
         """Report what the tool can see."""
-        config = runtime.config
-        return f"{runtime.context.tenant} {runtime.store.get(('a',), 'k').value} {config['configurable']['colour']} {'tag' in config['tags']}"
+        config, stored = runtime.config, runtime.store.get(("a",), "k").value
+        return f"{runtime.context.tenant} {stored} {config['configurable']['colour']} {'tag' in config['tags']}"
 
     class Counter(BaseCallbackHandler):
         calls = 0
@@ -260,11 +261,27 @@ def test_the_nodes_can_be_wired_by_hand(remembering):
 
     def answer(state):
         assert len(state["memory_context"].history) == 2
-        return {"messages": [plain(model).invoke(state["messages"])]}
+        return {"messages": [HumanMessage("Critique"), plain(model).invoke(state["messages"])]}
 
     model = StandInModel()
     steps = [("recall", MemoryRecall(remembering)), ("answer", answer), ("store", MemoryStore(remembering))]
     result = StateGraph(State).add_sequence(steps).add_edge(START, "recall").compile().invoke(ask("One"))
     assert texts(model.prompts[0]) == ["Earlier", "Indeed", "One"]
-    assert texts(result["messages"]) == texts(remembering.history("s"))[2:] == ["One", "Re: One"]
+    assert texts(result["messages"]) == ["One", "Critique", "Re: One"]
+    assert texts(remembering.history("s"))[2:] == ["One", "Re: One"]
     assert result["memory_report"]["stored"] and len(result["memory_report"]["history"]) == 2
+
+
+def test_an_answer_from_the_node_cache_is_stored():
+    builder = StateGraph(Rag).add_node("answer", lambda state: {"answer": "A"}, cache_policy=CachePolicy())
+    chat = with_memory(builder.add_edge(START, "answer").compile(cache=InMemoryCache()), SimpleMemory(), **RAG_KEYS)
+    for name in ("first", "second"):
+        chat.invoke({"question": "Q", "session_id": name})
+    assert texts(chat.memory.history("second")) == ["Q", "A"]
+
+
+def test_wrapping_again_keeps_the_config_and_the_name():
+    chat = with_memory(react()[1], SimpleMemory(), name="mine").with_config(configurable={"user_id": "u"})
+    chat = with_memory(chat, SimpleMemory())
+    chat.invoke(ask("Hello"))
+    assert (chat.name, chat.memory.sessions()[0].user_id) == ("mine", "u")

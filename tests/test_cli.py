@@ -26,7 +26,7 @@ def cli(tmp_path):
 def test_the_demo_names_alice_only_with_long_term_recall(cli):
     with_recall, without = cli("demo"), cli("demo", "--long-term-messages", 0)
     assert "stand-in" in with_recall.splitlines()[0] and "foggy" in with_recall
-    assert "Alice" in with_recall.splitlines()[-1] and "by meaning" in with_recall
+    assert "Alice" in with_recall.splitlines()[-1] and "(meaning)" in with_recall
     assert "Alice" not in without.splitlines()[-1]
 
 
@@ -61,7 +61,8 @@ def test_import_look_export_and_forget(cli, db, tmp_path):
     assert json.loads(cli("search", "my name", "--user", "u", "--json", *where))[0]["excerpt"] == INTRODUCTION
     assert json.loads(cli("reindex", "--json", *where)) == {"reindexed": 1}
     assert "imported" in cli("import", "/dev/stdin", "--memory", "copy.db", input=cli("export", *where))
-    assert "Erase 1 messages" in cli("forget", "--user", "u", *where, input="n\n", status=1)
+    assert "Nothing matches" in cli("export", "in.json", "--user", "typo", *where, status=1)
+    assert "Erase 1 message in 1 session" in cli("forget", "--user", "u", *where, input="n\n", status=1)
     assert cli("forget", "--user", "u", "--yes", *where) == "1 message forgotten.\n"
     assert (SimpleMemory(db).count("s"), SimpleMemory(tmp_path / "copy.db").count("s")) == (0, 1)
 

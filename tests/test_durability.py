@@ -54,7 +54,8 @@ def test_four_processes_of_eight_threads_start_together_and_lose_nothing(locatio
         from helpers import WordHash
         print(flush=True)
         sys.stdin.read()
-        with VectorMemory(sys.argv[1], embedder=WordHash(), index="pgvector" if "://" in sys.argv[1] else "exact") as memory:
+        index = "pgvector" if "://" in sys.argv[1] else "exact"
+        with VectorMemory(sys.argv[1], embedder=WordHash(), index=index) as memory:
             def work(worker):
                 for n in range(8):
                     text = f"{sys.argv[2]}-{worker}-{n}"

@@ -122,7 +122,7 @@ def test_a_local_model_in_a_folder_and_keywords_only(tmp_path):
         [hit, *_] = memory.search("Could you remind me of my name?", session_id="s")
         assert hit.excerpt == INTRODUCTION and (hit.cosine is None) == (embedder is None)
     for bad in ("lcoal", f"local:{tmp_path / 'missing'}", WordHash):
-        with pytest.raises(ValueError, match="embedder|folder"):
+        with pytest.raises(ValueError, match=r"embedder|folder"):
             VectorMemory(embedder=bad)
 
 

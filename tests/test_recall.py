@@ -181,6 +181,7 @@ def test_the_assistants_words_are_found_when_asked_for(memory):
         ("on 2023-02-11", datetime(2023, 2, 11, tzinfo=UTC)),
         ("on the 3rd of Sept, 2022", datetime(2022, 9, 3, tzinfo=UTC)),
         ("on 2/13/2023", datetime(2023, 2, 13, tzinfo=UTC)),
+        ("today", NOW),
         ("yesterday", NOW - timedelta(days=1)),
         ("last week", NOW - timedelta(days=7)),
         ("last month", NOW.replace(day=1) - timedelta(days=10)),
@@ -277,3 +278,10 @@ def test_no_turn_waits_for_tiktokens_download(tmp_path):
     """
     counted, attempted = run_python(script, env=os.environ | {"TIKTOKEN_CACHE_DIR": str(tmp_path)}).split()
     assert int(counted) > 2 and attempted == "True"
+
+
+def test_thanks_recalls_nothing(memory):
+    exchange(memory, "I have diabetes.", "Thanks for letting me know.")
+    age_out(memory)
+    assert recalled(memory, "Thanks!") == []
+    assert recalled(memory, "Do I have diabetes?") == ["I have diabetes."]

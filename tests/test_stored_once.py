@@ -333,3 +333,65 @@ def test_recalled_text_stays_out_of_checkpoints(build, memory):
         chat.invoke(APPROVE, thread())
     assert seen(model).count("PINNED") == 1
     assert "PINNED" not in repr((saver.storage, saver.writes, saver.blobs))
+
+
+def test_a_session_is_owned_before_its_first_turn_has_finished(build):
+    model, chat = build(HumanInTheLoopMiddleware({"weather": True}))
+    chat.invoke(ask("The weather?", user_id="u"), thread())
+    for config in (thread(), thread("another")):
+        with pytest.raises(SessionOwnerError):
+            chat.invoke(ask("Hello", user_id="intruder"), config)
+    assert len(model.prompts) == 1
+
+
+def test_a_command_that_begins_a_turn_needs_the_user(memory):
+    chat = with_memory(react(checkpointer=InMemorySaver())[1], memory)
+    chat.invoke(ask("One", user_id="u"), thread())
+    command = Command(update={"messages": [HumanMessage("Two")]}, goto="model")
+    with pytest.raises(SessionOwnerError):
+        chat.invoke(command, thread())
+    chat.invoke(command, thread(user_id="u"))
+    assert stored(memory) == ["One", "Re: One", "Two", "Re: Two"]
+
+
+def test_a_breakpoint_after_the_last_step_loses_no_turn(memory):
+    chat = with_memory(react(checkpointer=InMemorySaver(), interrupt_after=["model"])[1], memory)
+    chat.invoke(ask("The weather?"), thread())
+    assert stored(memory) == []
+    for _ in range(2):
+        chat.invoke(None, thread())
+    assert stored(memory) == ["The weather?", "Re: Sunny in Rome"]
+
+
+def test_an_interrupts_value_holds_no_recalled_message(memory):
+    @before_model
+    def review(state, runtime):
+        interrupt({"review": state["messages"]})
+
+    exchange(memory, "Earlier")
+    chat = with_memory(react(middleware=[review], checkpointer=InMemorySaver())[1], memory)
+    assert texts(chat.invoke(ask("Now"), thread())["__interrupt__"][0].value["review"]) == ["Now"]
+
+
+def test_a_reply_under_an_old_id_is_still_stored(build, memory):
+    _, chat = build(reply=lambda _: AIMessage("Cached", id="same"), saver=False)
+    for text in ("One", "Two"):
+        chat.invoke(ask(text))
+    assert stored(memory) == ["One", "Cached", "Two", "Cached"] and memory.undo("s") == 2
+
+
+def test_an_example_that_shares_a_short_reply_hides_no_turn(build, memory):
+    model, chat = build(saver=False)
+    exchange(memory, "My name is Alice", "Okay.")
+    chat.invoke({"messages": [("user", "Be brief"), ("assistant", "Okay."), ("user", "My name?")], "session_id": "s"})
+    assert "Alice" in seen(model)
+
+
+def test_trimming_the_thread_keeps_the_question(build, memory):
+    @after_model
+    def trim(state, runtime):
+        if not state["messages"][-1].tool_calls:
+            return {"messages": [RemoveMessage(message.id) for message in state["messages"][:-2]]}
+
+    build(trim)[1].invoke(ask("The weather?"), thread())
+    assert stored(memory) == ["The weather?", "Re: Sunny in Rome"]

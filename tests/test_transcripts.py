@@ -217,3 +217,13 @@ def test_options_from_yaml(write, text, expected):
 def test_bad_yaml_names_the_fix(write, text, hint):
     with pytest.raises(ValueError, match=hint):
         load_options(write(text))
+
+
+def test_merging_loses_no_message_and_mixes_no_users(write):
+    memory = SimpleMemory()
+    lines = [{"role": "user", "content": f"{name}{n}", "id": n, "session_id": name} for n in "12" for name in "abc"]
+    assert [memory.load(write(lines), session_id=name) for name in ("one", "two")] == [6, 6]
+    assert memory.forget(turn_id=memory.add([memory.history("one")[0]], session_id="one").id) == 2
+    assert memory.count("two") == 6
+    with pytest.raises(SessionOwnerError, match="several users"):
+        memory.load(write([{**line, "user_id": line["session_id"]} for line in lines]), user_id="a")

@@ -210,7 +210,7 @@ def test_ids_come_from_the_state_or_the_config():
     chat, hello, name = with_memory(react()[1], SimpleMemory()), {"messages": "Hello"}, uuid.uuid4()
     chat.invoke(hello, {"configurable": {"session_id": name, "thread_id": "ignored"}})
     chat.invoke({**hello, "session_id": str(name)}, {"configurable": {"session_id": name}})
-    chat.invoke(hello, thread(42))
+    chat.invoke(hello, thread(42, user_id=""))  # As LangGraph's server sets it.
     chat.with_config(configurable={"session_id": "bound"}).invoke(hello)
     assert {s.session_id: s.messages for s in chat.memory.sessions()} == {str(name): 4, "42": 2, "bound": 2}
 

@@ -63,7 +63,8 @@ class Backend(ABC):
         if owner is not None and owner != user_id:
             problem = "no user_id was given" if user_id is None else "another user_id was given"
             raise SessionOwnerError(
-                f"This session belongs to a user, and {problem}. Pass its owner's user_id, or use a new session_id."
+                f"This session belongs to a user, and {problem}. Pass its owner's user_id on every turn, "
+                "in the input or the config, or use a new session_id."
             )
 
 

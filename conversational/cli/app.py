@@ -19,6 +19,7 @@ from conversational.cli.shared import (
     open_memory,
     require_session,
 )
+from conversational.display import counted
 from conversational.errors import ConversationalError, InvalidInputError
 
 app = typer.Typer(
@@ -139,7 +140,9 @@ def forget(
             count = sum(len(item.seqs) for item in doomed.values())
             pins = "" if turn or before else ", with their pins"
             typer.confirm(
-                f"Erase {count:,} messages in {len(doomed):,} sessions{pins}, for good?", abort=True, err=True
+                f"Erase {counted(count, 'message')} in {counted(len(doomed), 'session')}{pins}, for good?",
+                abort=True,
+                err=True,
             )
         output.count("forgotten", opened.forget(**filters, all_sessions=all_sessions), as_json)
 
@@ -173,6 +176,12 @@ def export(
 ) -> None:
     """Write lossless JSON Lines, of everything unless filtered."""
     with open_memory(memory, "none") as opened:
+        if (session or user) and not (
+            opened._log.sessions(session_id=session, user_id=user) or opened.pins(session_id=session, user_id=user)
+        ):
+            raise ConversationalError(
+                "Nothing matches, so nothing was written. `conversational sessions` lists the ids."
+            )
         if file is None or str(file) == "-":
             output.export(opened, session, user)
         else:

@@ -48,7 +48,7 @@ def _show_recall(state: Any, runtime: Any) -> None:
     recall = current_recall()
     print(f"  memory: {len(recall.history)} recent messages, {len(recall.relevant)} relevant, {recall.tokens} tokens")
     for hit in recall.relevant:
-        print(f"    {hit.similarity:.2f} by {hit.reason}, {speaker(hit.message)}: {one_line(hit.excerpt, 80)}")
+        print(f"    {hit.similarity:.2f} ({hit.reason}) {speaker(hit.message)}: {one_line(hit.excerpt, 80)}")
 
 
 def run_demo(

@@ -78,7 +78,7 @@ def hits(found: Sequence[Hit], as_json: bool) -> None:
 
 
 def count(what: str, messages: int, as_json: bool) -> None:
-    print(json.dumps({what: messages}) if as_json else f"{messages:,} message{'s' * (messages != 1)} {what}.")
+    print(json.dumps({what: messages}) if as_json else f"{display.counted(messages, 'message')} {what}.")
 
 
 def export(memory: Memory, session_id: str | None, user_id: str | None) -> None:

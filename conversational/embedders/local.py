@@ -6,6 +6,7 @@ import json
 import os
 import threading
 import time
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -85,6 +86,8 @@ class LocalEmbedder(Embedder, ForkAware):
                 (self._folder / name for name in names if (self._folder / name).is_file()), self._folder / names[0]
             )
         os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+        # In a notebook without widgets, tqdm warns when it is imported, and then shows a text bar.
+        warnings.filterwarnings("ignore", "IProgress not found")
         from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url, try_to_load_from_cache
         from huggingface_hub.errors import EntryNotFoundError
 

@@ -142,6 +142,11 @@ def adapt(agent: Any, options: Options) -> Agent:
         raise InvalidInputError(
             f"A {type(agent).__name__} cannot be wrapped. Pass a LangGraph graph, a chat model, a chain or a function."
         )
+    if is_callable and getattr(getattr(agent, "bound", getattr(agent, "runnable", None)), "checkpointer", None):
+        raise InvalidInputError(
+            "Retries or fallbacks around this graph would hide its checkpointer. Wrap the graph itself, "
+            "then add them: with_memory(graph).with_retry()."
+        )
     graph = as_graph(agent, options) if is_callable else agent
     if options.input_key or options.output_key or options.history_key:
         return KeyedAgent(graph, options, is_callable=is_callable)

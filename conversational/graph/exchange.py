@@ -83,6 +83,8 @@ class Exchange:
         now = keyed(items)
         with self._lock:
             summarised = any(is_summary(now[key]) for key in now.keys() - self._present - self._earlier)
+            # Dropping older messages while keeping a later reply is trimming too, and no verdict on them.
+            summarised = summarised or (not self._replies.keys().isdisjoint(now) and self._is_trimmed(now))
             self._follow_question(now, summarised)
             for key in list(self._replies):
                 if key not in now and key in self._present and not summarised:
@@ -100,6 +102,9 @@ class Exchange:
                 ):
                     self._replies[key] = message
             self._present = now.keys()
+
+    def _is_trimmed(self, now: Keyed) -> bool:
+        return not any(key in now for key in self.question) and self._earlier.isdisjoint(now)
 
     def _follow_question(self, now: Keyed, summarised: bool) -> None:
         followed: Keyed = {}

@@ -1,4 +1,4 @@
-"""Everything that relies on parts of LangGraph which it does not promise to keep. The differential tests pin them."""
+"""LangGraph's private modules are imported here alone. The differential tests pin what is used of them."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from langgraph._internal._runnable import RunnableCallable, coerce_to_runnable
 from langgraph.channels import BinaryOperatorAggregate, LastValue
 from langgraph.checkpoint.base import BaseCheckpointSaver
 from langgraph.constants import END, START
-from langgraph.errors import ParentCommand
+from langgraph.errors import GraphInterrupt, ParentCommand
 from langgraph.graph._branch import BranchSpec
 from langgraph.pregel import Pregel
 from langgraph.pregel._messages import _is_add_messages
@@ -100,6 +100,8 @@ class Viewer(Protocol):
 
     def leave(self, site: Site, update: Any) -> Any: ...
 
+    def hide(self, value: Any) -> Any: ...
+
 
 def was_sent(config: RunnableConfig) -> bool:
     """Whether the node runs on the argument of a `Send`, rather than on the state."""
@@ -125,6 +127,9 @@ class _Lens(Runnable[Any, Any]):
             yield viewer.enter(self._site, state, config), lambda update: viewer.leave(self._site, update)
         except ParentCommand as command:
             command.args = (viewer.leave(self._site, command.args[0]),)
+            raise
+        except GraphInterrupt as interrupt:
+            interrupt.args = viewer.hide(interrupt.args)
             raise
 
     def invoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:

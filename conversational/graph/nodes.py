@@ -59,7 +59,9 @@ class MemoryRecall(_Node):
         supplied = keyed(messages)
         recalled = turn.recall(supplied, open_question(supplied))
         shown = Overlay(recalled, self._options.placement, "messages", supplied).show(messages)
-        return {"messages": Overwrite(shown), "memory_report": turn.report, "memory_context": recalled}
+        # The store node takes `question` out again. Without it, a message that the agent adds could pass for it.
+        report = {**turn.report, "question": list(open_question(supplied))}
+        return {"messages": Overwrite(shown), "memory_report": report, "memory_context": recalled}
 
 
 class MemoryStore(_Node):
@@ -75,7 +77,8 @@ class MemoryStore(_Node):
             turn.report |= earlier
         turn.recalled = fields_of(input).get("memory_context") or turn.recalled
         supplied = keyed(messages)
-        question = latest_request(supplied)
+        asked = turn.report.pop("question", ())
+        question = {key: supplied[key] for key in asked if key in supplied} or latest_request(supplied)
         exchange = Exchange(question, earlier_than(question, supplied))
         exchange.observe(messages)
         turn.store(list(question.values()), exchange.reply(self._options.store_tool_messages))

@@ -75,7 +75,7 @@ class Opening:
 
 def new_turn(agent: Agent, input: Any, thread: Thread, config: RunnableConfig) -> Opening:
     def new_id(position: int) -> str:
-        if not internals.is_nested(config):
+        if not (internals.is_nested(config) and internals.is_checkpointed(config)):
             return str(uuid4())
         # An enclosing graph resumes by calling again with the same input, which must get the same ids.
         return str(

@@ -27,7 +27,7 @@ from conversational.recall import prompt
 from conversational.records import Recall
 
 RECALLED = "recalled-memory-"
-_MAX_DEPTH = 6
+_MAX_DEPTH = 8
 
 # What goes at the start of a list of messages, and what goes just before the question.
 _View = tuple[list[BaseMessage], list[BaseMessage]]

@@ -30,7 +30,7 @@ class Relay:
         self.modes: list[Any] = sorted(self._wanted | {"updates", "values", "tasks"})
         self._own_namespace: tuple[str, ...] | None = None
         self._held: list[dict[str, Any]] = []
-        self._last_values: Any = None
+        self.last_values: Any = None
         self.interrupted = False
 
     def accept(self, chunk: Any) -> list[Any]:
@@ -51,7 +51,7 @@ class Relay:
             return []
         ready = self.release()
         if own and mode == "values":
-            self._last_values = data
+            self.last_values = data
             if mode in self._wanted:
                 self._held = [part]
                 return ready
@@ -66,11 +66,11 @@ class Relay:
 
         In place, since steps that write nothing may have followed, and the chunk be with the caller already.
         """
-        if not isinstance(self._last_values, dict):
-            return self._last_values
+        if not isinstance(self.last_values, dict):
+            return self.last_values
         if report is not None:
-            self._last_values["memory_report"] = report
-        return {key: value for key, value in self._last_values.items() if key != _INTERRUPT}
+            self.last_values["memory_report"] = report
+        return {key: value for key, value in self.last_values.items() if key != _INTERRUPT}
 
     def _shaped(self, parts: Sequence[dict[str, Any]]) -> list[Any]:
         shaped = []

@@ -7,6 +7,7 @@ from typing import Any
 
 from langchain_core.messages import BaseMessage
 from langchain_core.runnables import RunnableConfig
+from langgraph.constants import START
 from langgraph.types import Command
 
 from conversational.errors import InvalidInputError
@@ -16,6 +17,7 @@ from conversational.graph.exchange import Exchange, keyed
 from conversational.graph.internals import RUN_KEY, Graph, Site
 from conversational.graph.opening import MARKER_KEY, GetState, Thread, new_turn, resumed_turn
 from conversational.graph.overlay import Overlay, without_preface
+from conversational.graph.state import fields_of
 from conversational.graph.threads import Marker, next_branch
 from conversational.graph.turn import ActiveTurn, active_turn, blank_report, resolve_ids
 from conversational.memory.base import Memory
@@ -35,6 +37,7 @@ class Run:
         self.turn: ActiveTurn | None = None
         self._overlay: Overlay | None = None
         self._node_config: RunnableConfig | None = None
+        self._get_state: GetState | None = None
 
     @property
     def report(self) -> dict[str, Any]:
@@ -61,9 +64,11 @@ class Run:
         thread = Thread.read(get_state, self._config) if keeps_thread else Thread()
         resuming = given is None or isinstance(given, Command)
         state = given.update if isinstance(given, Command) else given
-        ids = resolve_ids(
-            state, configurable, thread.marker.ids if thread.marker else None, resuming=resuming, outer=self._outer
-        )
+        # A command that steers a finished thread begins a new turn, so the last turn's user does not vouch for it.
+        steers = isinstance(given, Command) and thread.finished and bool(given.update or given.goto)
+        last = thread.marker.ids if thread.marker else None
+        ids = resolve_ids(state, configurable, last, resuming=resuming and not steers, outer=self._outer)
+        self._get_state = get_state if keeps_thread else None
         opening = resumed_turn(agent, given, thread) if resuming else new_turn(agent, self.input, thread, self._config)
         self.input = opening.input
 
@@ -95,7 +100,7 @@ class Run:
             self._node_config = config
             self._observe(final=False)
         assert self._overlay is not None
-        create = isinstance(self._agent, KeyedAgent) and not {self._agent.key, internals.ROOT, "__start__"}.isdisjoint(
+        create = isinstance(self._agent, KeyedAgent) and not {self._agent.key, internals.ROOT, START}.isdisjoint(
             site.reads
         )
         if site.has_own_lenses or not (self._overlay or (create and self._agent.key)):
@@ -115,14 +120,24 @@ class Run:
         return self._overlay.hide(chunk) if self._overlay else chunk
 
     def _observe(self, *, final: bool) -> None:
-        channels = (
-            internals.read_channels(self._node_config, self._agent.channels) if self._node_config else self._channels
-        )
+        channels = self._channels
+        if self._node_config:
+            channels = internals.read_channels(self._node_config, self._agent.channels)
         if channels and (messages := self._agent.progress(channels, final=final)) is not None:
             self._exchange.observe(messages)
 
-    def store(self) -> None:
+    def has_nothing_left(self) -> bool:
+        """Whether the run that just stopped did so at a breakpoint after its last step."""
+        if self._get_state is None:
+            return False
+        latest = {key: value for key, value in self._config["configurable"].items() if key != "checkpoint_id"}
+        return not self._get_state({"configurable": latest}).tasks
+
+    def store(self, output: Any) -> None:
         if self.turn:
+            if not self._node_config and output is not None:  # Every node was cached, so none could be watched.
+                keys = self.graph.output_channels
+                self._channels = {**self._channels, **({keys: output} if isinstance(keys, str) else fields_of(output))}
             self._observe(final=True)
             question = [self._own_words(message) for message in self._exchange.question.values()]
             self.turn.store(question, self._exchange.reply(self._options.store_tool_messages))

@@ -77,8 +77,8 @@ class Call:
             self.handoff = handoff
 
     def finish(self) -> Any:
-        if not self.relay.interrupted:
-            self.run.store()
+        if not self.relay.interrupted or self.run.has_nothing_left():
+            self.run.store(self.relay.last_values)
         return self.relay.conclude(self.run.report if self._reports else None)
 
 

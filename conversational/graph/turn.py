@@ -13,7 +13,7 @@ from typing import Any
 from langchain_core.messages import BaseMessage
 from langchain_core.runnables.config import var_child_runnable_config
 
-from conversational.backends import Location
+from conversational.backends import Backend, Location
 from conversational.errors import (
     EmbedderMismatchError,
     InvalidInputError,
@@ -63,6 +63,8 @@ def resolve_ids(
 ) -> Ids:
     """`thread` has the ids of the checkpointed thread's last turn, and `outer` is an enclosing wrapper's turn."""
     given = {}
+    if configurable.get("user_id") == "":  # LangGraph's server sets this when nobody is signed in.
+        configurable = {**configurable, "user_id": None}
     for name in ("session_id", "user_id"):
         in_state, in_config = (optional_id(source.get(name), name) for source in (fields_of(state), configurable))
         if in_state and in_config and in_state != in_config:
@@ -72,9 +74,9 @@ def resolve_ids(
     if thread:
         if session not in (None, thread.session_id):
             raise InvalidInputError("This thread belongs to another session_id. Use a new thread_id for a new session.")
-        if resuming and thread.user_id and user not in (None, thread.user_id):
-            raise SessionOwnerError("Another user began this turn. Resume it with their user_id, or with none.")
-        return Ids(thread.session_id, user or (thread.user_id if resuming else None))
+        user = user or (thread.user_id if resuming else None)
+        Backend.check_owner(thread.user_id, user)
+        return Ids(thread.session_id, user)
     if outer and session in (None, outer.ids.session_id):
         return Ids(outer.ids.session_id, user or outer.ids.user_id)
     if session := session or optional_id(configurable.get("thread_id"), "thread_id"):

@@ -175,7 +175,9 @@ def with_memory(
         **options: See docs/options.md. By default a turn gets the last 5 messages and up to 5 relevant older ones.
     """
     chosen = Options.parse(options)
+    config = None
     if isinstance(agent, MemoryGraph):
+        config, name = agent.config, name or agent.name
         checkpointer = agent.checkpointer if checkpointer is None else checkpointer
         agent = agent._source
     adapted = adapt(agent, chosen)
@@ -205,7 +207,7 @@ def with_memory(
     graph = MemoryGraph.__new__(MemoryGraph)
     vars(graph).update(vars(compiled))
     graph.checkpointer = inner.checkpointer if checkpointer is None else checkpointer
-    graph.stream_transformers = inner.stream_transformers
+    graph.config, graph.stream_transformers = config, inner.stream_transformers
     graph.memory, graph._agent, graph._options, graph._source = opened, adapted, chosen, agent
     graph._lensed = internals.with_lenses(inner) if chosen.enabled else inner
     return graph

@@ -69,6 +69,9 @@ class Memory:
         if branch:
             records = self._renamed_for_fork(records, user, branch)
         stored = self._append(session, user, records)
+        if isinstance(messages, ThreadTurn) and stored and stored[0].role == "user" and stored[-1].id != records[-1].id:
+            # A new question was answered under an old id, by a model's cache or a constant message.
+            stored += self._append(session, user, [records[-1]._replace(id=str(uuid4()))])
         if not stored:
             earlier = (record for record in self._log.read(session) if record.id == records[-1].id)
             turn_id, when = next(((record.turn_id, record.at) for record in earlier), (turn_id, when))
@@ -266,7 +269,9 @@ class Memory:
     def _repr_html_(self) -> str:
         sessions = [] if self._backend is None else self.sessions()
         total = sum(session.messages for session in sessions)
-        heading = f"{repr(self)[1:-1]} · {len(sessions):,} sessions · {total:,} messages"
+        heading = (
+            f"{repr(self)[1:-1]} · {display.counted(len(sessions), 'session')} · {display.counted(total, 'message')}"
+        )
         return display.View(heading, [display.sessions_table(sessions[:10])]).html()
 
     @property
@@ -295,13 +300,11 @@ class Memory:
             summaries = log.sessions(user_id=user) if user else log.sessions(session_id=session)
             if claim and session and not user:
                 Backend.check_owner(summaries[0].user_id if summaries else None, None)
-            elif (
-                claim
-                and session
-                and all(s.session_id != session for s in summaries)
-                and log.sessions(session_id=session)
-            ):
-                log.append(session, user, [])
+            elif claim and session and all(summary.session_id != session for summary in summaries):
+                try:
+                    log.append(session, user, [])
+                except StorageError:  # Storage that cannot be written can still be read by those who may.
+                    Backend.check_owner(self._owner(session), user)
                 summaries = log.sessions(user_id=user)
             scope.refresh(log, summaries)
             yield scope

@@ -17,8 +17,9 @@ from conversational.memory.searchable import SearchableScope
 from conversational.memory.vectorizer import Vectorizer
 from conversational.messages import to_message
 from conversational.recall.query import gist, read_query
-from conversational.recall.ranking import Found, Ranking, rank
+from conversational.recall.ranking import NEXT_TO_A_MATCH, Found, Ranking, rank
 from conversational.recall.signals import measure
+from conversational.recall.terms import STOP_WORDS, is_acknowledgement, words_of
 from conversational.recall.window import Supplied, Window
 from conversational.records import Dropped, Hit, Hits, Record
 
@@ -63,6 +64,8 @@ class HybridRelevance(NoRelevance):
     def recall(
         self, scope: Scope, request: Request, window: Window, hidden: set[int], supplied: Supplied
     ) -> tuple[list[Hit], list[Dropped]]:
+        if len(request.text) < 60 and "?" not in request.text and _is_only_polite(request.text):
+            return [], []
         ranking = self._rank(scope, request, hidden | window.seqs, RECALL_WAIT_SECONDS, supplied, window)
         dropped = [Dropped(found.record.id, "adds nothing new", found.excerpt[:200]) for found in ranking.repeats]
         dropped += [Dropped(r.id, f"similarity {value:.2f} is too low", r.text[:200]) for r, value in ranking.unrelated]
@@ -70,7 +73,8 @@ class HybridRelevance(NoRelevance):
 
     def search(self, scope: Scope, request: Request) -> list[Hit]:
         ranking = self._rank(scope, request, scope.lineage.abandoned(), SEARCH_WAIT_SECONDS, Supplied([]), Window())
-        return Hits(_hit(found) for found in (ranking.found + ranking.repeats)[: request.limit])
+        repeats = [found for found in ranking.repeats if found.reason != NEXT_TO_A_MATCH or not request.min_similarity]
+        return Hits(_hit(found) for found in (ranking.found + repeats)[: request.limit])
 
     def _rank(
         self, scope: Scope, request: Request, hidden_seqs: set[int], patience: float, supplied: Supplied, window: Window
@@ -145,13 +149,19 @@ class HybridRelevance(NoRelevance):
             self._vectorizer.close(log)
 
 
+def _is_only_polite(text: str) -> bool:
+    """A mere "Thanks!" would match every earlier pleasantry. "Who am I" has no telling word either, but does ask."""
+    words = words_of(text)
+    return is_acknowledgement(words) and bool(words) and words[0] not in STOP_WORDS
+
+
 def _hit(found: Found) -> Hit:
     partner = None
     if record := found.partner:
         # A question is at the end of its message, and an answer at the start.
         text = record.text.strip()
         excerpt = text[-_PARTNER_CHARS:] if record.seq < found.record.seq else text[:_PARTNER_CHARS]
-        partner = _hit(Found(record, excerpt, found.similarity, None, "next to a match", None))
+        partner = _hit(Found(record, excerpt, found.similarity, None, NEXT_TO_A_MATCH, None))
     record = found.record
     at = datetime.fromtimestamp(record.at, UTC)
     return Hit(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -100,12 +101,14 @@ def _survey(entries: Iterable[Entry]) -> tuple[dict[str, str | None], int]:
 def _destinations(
     log: Backend, sources: dict[str, str | None], session_id: str | None, user_id: str | None
 ) -> dict[str, str | None]:
+    if len(set(sources.values()) - {None}) > 1 and (session_id or user_id):
+        raise SessionOwnerError("The file holds several users' sessions. Load it without ids, or export one user.")
     owners: dict[str, str | None] = {}
     for source, owner in sources.items():
         if not (session_id or source):
             raise SessionIdRequiredError("This file names no session. Pass session_id (--session on the command line).")
         if owners.setdefault(session_id or source, user_id or owner) != (user_id or owner):
-            raise SessionOwnerError("The file holds several users' sessions. To merge them, pass user_id too.")
+            raise SessionOwnerError("Only some of the file's sessions have an owner. To merge them, pass user_id too.")
     for name, owner in owners.items():
         for session in log.sessions(session_id=name):
             Backend.check_owner(session.user_id, owner)
@@ -121,11 +124,15 @@ def _merged(entries: Iterable[Entry]) -> list[Entry]:
         if isinstance(entry, Record):
             clash = texts.setdefault(entry.id, entry.text) != entry.text
             sessions.setdefault(entry.session_id, []).append(
-                entry._replace(id=f"{entry.id}@{len(sessions)}") if clash else entry
+                entry._replace(id=f"{entry.id}@{_digest(entry.session_id)[:8]}") if clash else entry
             )
         elif isinstance(entry, Pin):
             pins.append(entry)
     return [*(record for records in sorted(sessions.values(), key=lambda r: r[0].at) for record in records), *pins]
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 
 def _batches(entries: Iterable[Entry], session_id: str | None) -> Iterator[list[Record] | Pin]:
@@ -136,7 +143,10 @@ def _batches(entries: Iterable[Entry], session_id: str | None) -> Iterator[list[
         if isinstance(entry, Pin):
             yield replace(entry, session_id=session_id) if session_id and entry.session_id else entry
         elif isinstance(entry, Record):
-            record = entry._replace(session_id=session_id) if session_id else entry
+            record = entry
+            if session_id and session_id != entry.session_id:
+                # A turn id of its own, or forgetting this turn would erase another session's copy too.
+                record = entry._replace(session_id=session_id, turn_id=_digest(f"{session_id}:{entry.turn_id}"))
             full = len(batch) >= _BATCH or chars > _BATCH_CHARS
             if batch and (record.session_id != batch[-1].session_id or (full and record.turn_id != batch[-1].turn_id)):
                 yield batch

@@ -88,7 +88,7 @@ class VectorMemory(Memory):
         """
         session, user = self._ids(session_id, user_id)
         request = self._hybrid.request(query, as_count(limit, "limit"), as_fraction(min_similarity, "min_similarity"))
-        with self._scope(session, user, claim=user is not None) as scope:
+        with self._scope(session, user, claim=bool(session and user and self.count(session))) as scope:
             return self._hybrid.search(scope, request)
 
 

@@ -78,7 +78,10 @@ def _last(found: dict[str, str], today: datetime, years: Sequence[int]) -> Itera
 
 
 def _today(found: dict[str, str], today: datetime, years: Sequence[int]) -> Iterator[Period]:
-    yield today, today + _DAY_LONG
+    start = {"week": today - today.weekday() * _DAY_LONG, "month": today.replace(day=1)}.get(
+        found.get("unit", ""), today
+    )
+    yield start, today + _DAY_LONG
 
 
 _Reader = Callable[[dict[str, str], datetime, Sequence[int]], Iterator[Period]]
@@ -99,6 +102,9 @@ _FORMS: tuple[tuple[str, _Reader], ...] = (
     (r"earlier today\b|this morning\b", _today),
 )
 _PATTERNS = [(re.compile(rf"\b(?:{form})"), reader) for form, reader in _FORMS]
+# "Today" is about the conversation only in a question about the past.
+_SO_FAR = [(re.compile(r"\b(?:today|this (?P<unit>week|month))\b"), _today)]
+_LOOKS_BACK = re.compile(r"\b(?:did|have (?:i|we))\b")
 
 
 def periods_in(query: str, now: datetime, years: Sequence[int]) -> tuple[list[Period], str]:
@@ -106,7 +112,7 @@ def periods_in(query: str, now: datetime, years: Sequence[int]) -> tuple[list[Pe
     today = now.replace(hour=0, minute=0, second=0, microsecond=0)
     rest = query.lower()
     periods: list[Period] = []
-    for pattern, reader in _PATTERNS:
+    for pattern, reader in _PATTERNS + (_SO_FAR if _LOOKS_BACK.search(rest) else []):
         if matches := list(pattern.finditer(rest)):
             periods += [period for found in matches[:4] for period in reader(found.groupdict(), today, years)]
             rest = pattern.sub(" ", rest)

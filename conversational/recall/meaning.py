@@ -101,7 +101,8 @@ class Meaning:
         sample = values[self._size :]
         mean = float(sample.sum()) / len(sample)
         spread = max(float(sample @ sample) / len(sample) - mean**2, _LEAST_SPREAD**2) ** 0.5
-        return ((values[: self._size] - mean) / spread).astype(np.float32)
+        standard: Scores = (values[: self._size] - mean) / spread
+        return standard.astype(np.float32)
 
 
 def _unit(vector: Vectors) -> Vectors:

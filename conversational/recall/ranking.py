@@ -12,15 +12,16 @@ from conversational.recall.keywords import Scores
 from conversational.recall.passages import PASSAGE_BYTES, passage_spans
 from conversational.recall.query import Query
 from conversational.recall.signals import AROUND, Pool, of_neighbours
-from conversational.recall.terms import STOP_WORDS, word_set, words_of
+from conversational.recall.terms import STOP_WORDS, is_acknowledgement, words_of
 from conversational.records import Record
 
-_HALF_RELATED = 0.25
+NEXT_TO_A_MATCH = "next to a match"
+
+_HALF_RELATED = 0.3
 _LENDS_FROM = 0.51
 _DUPLICATE_COSINE = 0.93
 _SAME_QUESTION_COSINE = 0.8
 _SHORT_ANSWER_TERMS = 8
-_ACKNOWLEDGING = word_set("ok okay noted understood sure fine great good cool nice thanks thank you got it yes no")
 # A later statement this near to the best one, and nearly as near to the query, may be its correction.
 _UPDATE_COSINE = 0.55
 _UPDATE_SHARE = 0.8
@@ -63,7 +64,7 @@ def similarities(corpus: Corpus, query: Query, pool: Pool, related_cosine: float
         "meaning": meaning,
         "keywords": keywords,
         "meaning in context": to_similarity(pool.meaning.context_cosine, related_cosine),
-        "next to a match": np.interp(lent, (0, _LENDS_FROM, 1), (0, 0.5, 0.7)),
+        NEXT_TO_A_MATCH: np.interp(lent, (0, _LENDS_FROM, 1), (0, 0.5, 0.7)),
         "date": 0.5 * (pool.signals["date"] == 1) * query.only_a_date,
     }
 
@@ -117,7 +118,7 @@ def _distinct(
         if corpus["bare_question"][row]:
             empty = words == query.words or pool.meaning.cosine[candidate] > _SAME_QUESTION_COSINE
         else:
-            empty = _ACKNOWLEDGING.issuperset(words) and not (question and "?" in question.text[-200:])
+            empty = is_acknowledgement(words) and not (question and "?" in question.text[-200:])
         if empty:
             repeats.append(candidate)
             continue

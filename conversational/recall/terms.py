@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import threading
 import unicodedata
+from collections.abc import Sequence
 
 import Stemmer
 
@@ -21,6 +22,11 @@ STOP_WORDS = word_set(
     what when where which while who whom why will with would you your yours
     и в во на с со у я ты вы он она мы что как где это не мои моя мое меня мне а но по к о
     的 了 我 你 是 吗 呢 什 么 什么 の は が を に で と か す ま て た"""
+)
+
+_ACKNOWLEDGING = STOP_WORDS | word_set(
+    """ok okay noted understood sure fine great good cool nice perfect thanks thank got yes welcome
+    telling letting know sharing remember keep mind"""
 )
 
 # Thai, Lao, Myanmar, Khmer, kana, Han and Hangul (which has spaces, but glues particles to its words).
@@ -66,6 +72,10 @@ def terms_of(word: str) -> tuple[str, ...]:
     if not hasattr(_stemmers, language):
         setattr(_stemmers, language, Stemmer.Stemmer(language, 0))
     return (getattr(_stemmers, language).stemWord(word),)
+
+
+def is_acknowledgement(words: Sequence[str]) -> bool:
+    return _ACKNOWLEDGING.issuperset(words)
 
 
 def is_unspaced(text: str) -> bool:

@@ -17,6 +17,7 @@ from conversational.records import Record
 FORK_MARK = "~fork-"
 # How far the window widens past its count, through turns that have no user message.
 _WIDENING_TURNS = 4
+_DISTINCTIVE_CHARS = 30
 
 
 class Supplied:
@@ -110,7 +111,8 @@ def _take_matches(turn: Sequence[Record], supplied: Supplied, unmatched: Counter
     for record in turn:
         if record.text and unmatched[record.role, record.text] > 0:
             unmatched[record.role, record.text] -= 1
-            present = True
+            # A short reply such as "Okay." may match by chance.
+            present = present or record.role == turn[0].role or len(record.text) > _DISTINCTIVE_CHARS
         present = present or supplied.has_id(record)
     return present
 

@@ -89,14 +89,14 @@ def _fields(entry: Entry) -> dict[str, Any]:
 
 
 def check_header(fields: dict[str, Any]) -> None:
-    if str(fields.get("version")) not in map(str, range(1, VERSION + 1)):
+    if str(fields.get("version")).removesuffix(".0") not in map(str, range(1, VERSION + 1)):
         raise InvalidInputError(
             f"This export is in a format newer than {VERSION}, which this release reads. Upgrade conversational."
         )
 
 
 def parse_entry(fields: dict[str, Any]) -> Entry:
-    kind = str(fields["kind"]).lower()
+    kind = str(fields["kind"]).strip().lower()
     session_id, user_id = (optional_id(fields.get(name), name) for name in ("session_id", "user_id"))
     text = fields.get("text")
     if kind == "session":
@@ -110,7 +110,7 @@ def parse_entry(fields: dict[str, Any]) -> Entry:
             branch = str(Branch.parse(storable(fields["branch"]))) if fields.get("branch") else ""
             extra = json.dumps(fields["extra"]) if fields.get("extra") else ""
             record = Record(
-                0, ids[0], ids[1], ids[2], at, fields["role"].lower(), fields.get("name"), text, extra, branch
+                0, ids[0], ids[1], ids[2], at, fields["role"].strip().lower(), fields.get("name"), text, extra, branch
             )
             message = to_message(record)
         except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
