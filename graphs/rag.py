@@ -1,10 +1,10 @@
 """Retrieval over documents in Chroma: `question` in, `answer` out, and memory under `history`."""
 
-from typing import TypedDict
 from uuid import uuid4
 
 import chromadb
 from langgraph.graph import START, StateGraph
+from typing_extensions import TypedDict  # Before Python 3.12, the server can describe only this one.
 
 from conversational import local_embeddings, with_memory
 
