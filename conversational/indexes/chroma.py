@@ -28,6 +28,8 @@ CALL_SECONDS = 10.0
 _REST_SECONDS = 5.0
 _BATCH = 1000
 _PAGE = 20_000
+# At Chroma's default of 100 for both, a search can get stuck among many alike messages, and miss the one that differs.
+_GRAPH = {"hnsw:space": "ip", "hnsw:construction_ef": 200, "hnsw:search_ef": 400}
 
 
 class ChromaIndex(Index, ForkAware):
@@ -94,7 +96,7 @@ class ChromaIndex(Index, ForkAware):
                     self._client = self._connect()
                 if (collection := self._collections.get(space)) is None:
                     collection = self._collections[space] = self._client.get_or_create_collection(
-                        f"conversational-{space}", metadata={"hnsw:space": "ip"}, embedding_function=None
+                        f"conversational-{space}", metadata=_GRAPH, embedding_function=None
                     )
             return work(collection)
 
