@@ -117,8 +117,8 @@ class _Model:
         self._tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # 1.x, or 0.x
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 3
-        # Idle threads would otherwise spin on, and take the processor from the agent.
-        options.add_session_config_entry("session.force_spinning_stop", "1")
+        # A spinning thread takes the processor from the agent, and on few cores from the thread that it waits for.
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         self._session = onnxruntime.InferenceSession(str(model_file), options, providers=["CPUExecutionProvider"])
         self._inputs = [item.name for item in self._session.get_inputs()]
 
