@@ -17,6 +17,7 @@ from functools import partial
 from pathlib import Path
 from uuid import uuid4
 
+import numpy as np
 from workload import Chatter, Instant, MiniLM, fill, interleaved, milliseconds, take_turn
 
 from conversational import SimpleMemory, VectorMemory, with_memory
@@ -115,7 +116,8 @@ def long_session(folder, args):
     while loading.is_alive():
         beside.append(milliseconds(take_turn, memory, *chatter.turn(), "small"))
         time.sleep(0.02)
-    print(f"a small session while the 100,000 load: p50 {statistics.median(beside):.0f} ms, worst {max(beside):.0f} ms")
+    p50, p95, worst = np.percentile(beside, (50, 95, 100))
+    print(f"a small session while the 100,000 load: p50 {p50:.0f} ms, p95 {p95:.0f} ms, worst {worst:.0f} ms")
 
 
 @check

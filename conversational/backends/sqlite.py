@@ -10,6 +10,7 @@ from __future__ import annotations
 import json
 import sqlite3
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import closing
 from datetime import UTC, datetime
 
 from conversational.backends.base import Backend, VectorStorage
@@ -48,16 +49,14 @@ class SQLiteBackend(Backend, VectorStorage):
             return stored
 
     def read(self, session_id: str, after: int = 0) -> list[Record]:
-        with self._file.reading() as db:
-            rows = db.execute(
-                """SELECT seq, id, turn_id, at, role, branch, body FROM messages LEFT JOIN slots USING (slot)
-                   WHERE session_id = ? AND seq > ? ORDER BY seq""",
-                (session_id, after),
-            ).fetchall()
+        query = """SELECT seq, id, turn_id, at, role, branch, body FROM messages LEFT JOIN slots USING (slot)
+                   WHERE session_id = ? AND seq > ? ORDER BY seq"""
         records = []
-        for seq, message_id, turn_id, at, role, branch, body in rows:
-            text, name, extra = self._parse(body)
-            records.append(Record(seq, session_id, message_id, turn_id, at, role, name, text, extra, branch))
+        # Row by row, because each step of the cursor lets other threads run.
+        with self._file.reading() as db, closing(db.execute(query, (session_id, after))) as rows:
+            for seq, message_id, turn_id, at, role, branch, body in rows:
+                text, name, extra = self._parse(body)
+                records.append(Record(seq, session_id, message_id, turn_id, at, role, name, text, extra, branch))
         return records
 
     def delete(self, targets: Mapping[str, Collection[int] | None]) -> int:

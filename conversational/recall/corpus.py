@@ -7,6 +7,8 @@ phrases. A sorted index covers all but the latest of them, which are scanned.
 from __future__ import annotations
 
 import re
+import time
+from array import array
 from collections.abc import Collection, Sequence
 from itertools import chain
 from typing import Any
@@ -34,6 +36,7 @@ _TIME_WORDS = word_set("yesterday today tonight tomorrow ago recently week weeke
 _DIGIT = re.compile(r"\d")
 _STATEMENT_END = re.compile(r"[.!。！](?:\s|$)|\n")
 _MAX_QUESTION_CHARS = 100
+_PASSAGES_BETWEEN_PAUSES = 24
 
 _TRAITS = {
     "seq": np.int64,
@@ -103,7 +106,7 @@ class Corpus:
             return
         first_row = len(self)
         term_ids = _TermIds(self.vocabulary).__getitem__
-        terms: list[int] = []
+        terms = array("i")
         passages: list[tuple[int, int, int]] = []
         traits = []
         for row, record in enumerate(records, first_row):
@@ -111,8 +114,10 @@ class Corpus:
             for number, (begin, end) in enumerate(spans):
                 words = words_of(record.text[begin:end])
                 before = len(terms)
-                terms += chain.from_iterable(map(term_ids, words))
+                terms.extend(chain.from_iterable(map(term_ids, words)))
                 passages.append((row, number, len(terms) - before))
+                if len(passages) % _PASSAGES_BETWEEN_PAUSES == 0:
+                    time.sleep(0)  # Or another session's turn waits 5 ms each time that it needs the interpreter.
                 first_person = first_person or not _FIRST_PERSON.isdisjoint(words)
                 tells_time = tells_time or not _TIME_WORDS.isdisjoint(words)
             named = record.name and record.role != "tool"
