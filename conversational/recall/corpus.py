@@ -17,7 +17,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from conversational.recall.columns import Column
-from conversational.recall.dates import MONTHS, WEEKDAYS
 from conversational.recall.passages import is_searchable, passage_spans
 from conversational.recall.terms import terms_of, word_set, words_of
 from conversational.records import Record
@@ -29,11 +28,6 @@ REACH = 3
 _UNINDEXED_TOKENS = 30_000
 _SITTING_GAP_SECONDS = 3 * 3600
 _FIRST_PERSON = word_set("i my me we our")
-_TIME_WORDS = word_set("yesterday today tonight tomorrow ago recently week weekend month year") | {
-    *MONTHS,
-    *WEEKDAYS,
-} - {"may"}
-_DIGIT = re.compile(r"\d")
 _STATEMENT_END = re.compile(r"[.!。！](?:\s|$)|\n")
 _MAX_QUESTION_CHARS = 100
 _PASSAGES_BETWEEN_PAUSES = 24
@@ -48,8 +42,6 @@ _TRAITS = {
     "passages": np.int32,
     "by_user": np.bool_,
     "first_person": np.bool_,
-    "tells_time": np.bool_,
-    "has_number": np.bool_,
     "bare_question": np.bool_,
 }
 
@@ -110,7 +102,7 @@ class Corpus:
         passages: list[tuple[int, int, int]] = []
         traits = []
         for row, record in enumerate(records, first_row):
-            spans, start, first_person, tells_time = passage_spans(record.text), len(terms), False, False
+            spans, start, first_person = passage_spans(record.text), len(terms), False
             for number, (begin, end) in enumerate(spans):
                 words = words_of(record.text[begin:end])
                 before = len(terms)
@@ -119,7 +111,6 @@ class Corpus:
                 if len(passages) % _PASSAGES_BETWEEN_PAUSES == 0:
                     time.sleep(0)  # Or another session's turn waits 5 ms each time that it needs the interpreter.
                 first_person = first_person or not _FIRST_PERSON.isdisjoint(words)
-                tells_time = tells_time or not _TIME_WORDS.isdisjoint(words)
             named = record.name and record.role != "tool"
             traits.append((
                 record.seq,
@@ -131,8 +122,6 @@ class Corpus:
                 len(spans),
                 record.role == "user",
                 first_person,
-                tells_time,
-                _DIGIT.search(record.text) is not None,
                 is_bare_question(record.text),
             ))  # fmt: skip
         for column, values in zip(self._columns.values(), zip(*traits, strict=True), strict=True):

@@ -9,14 +9,14 @@ from datetime import UTC, datetime, timedelta
 
 Period = tuple[datetime, datetime]
 
-MONTHS = ("january", "february", "march", "april", "may", "june",
-          "july", "august", "september", "october", "november", "december")  # fmt: skip
-WEEKDAYS = ("monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday")
+_MONTHS = ("january", "february", "march", "april", "may", "june",
+           "july", "august", "september", "october", "november", "december")  # fmt: skip
+_WEEKDAYS = ("monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday")
 
 _COUNTS = {word: n for n, word in enumerate("zero one two three four five six seven eight nine ten".split())}  # noqa: SIM905
 _COUNTS |= {"a": 1, "an": 1, "few": 3, "couple": 2}
 _DAYS_IN = {"day": 1, "week": 7, "month": 30, "year": 365}
-_MONTH = "(?P<month>" + "|".join(f"{name[:3]}(?:{name[3:]})?" for name in MONTHS) + r"|sept)\b\.?"
+_MONTH = "(?P<month>" + "|".join(f"{name[:3]}(?:{name[3:]})?" for name in _MONTHS) + r"|sept)\b\.?"
 _DAY = r"(?P<day>\d\d?)(?:st|nd|rd|th)?\b"
 _YEAR = r"(?P<year>(?:19|20)\d\d)\b"
 _DAY_LONG = timedelta(days=1)
@@ -34,7 +34,7 @@ def _calendar(found: dict[str, str], today: datetime, years: Sequence[int]) -> I
             if name is None:
                 yield _month(year, 1)[0], _month(year, 12)[1]
                 continue
-            month = int(name) if name.isdigit() else [known[:3] for known in MONTHS].index(name[:3]) + 1
+            month = int(name) if name.isdigit() else [known[:3] for known in _MONTHS].index(name[:3]) + 1
             if found.get("day"):
                 start = datetime(year, month, int(found["day"]), tzinfo=UTC)
                 yield start, start + _DAY_LONG
@@ -64,8 +64,8 @@ def _last(found: dict[str, str], today: datetime, years: Sequence[int]) -> Itera
     elif unit == "weekend":
         start = today - timedelta(days=today.weekday() + 2)
         yield start, start + 2 * _DAY_LONG
-    elif unit in WEEKDAYS:
-        start = today - timedelta(days=(today.weekday() - WEEKDAYS.index(unit)) % 7 or 7)
+    elif unit in _WEEKDAYS:
+        start = today - timedelta(days=(today.weekday() - _WEEKDAYS.index(unit)) % 7 or 7)
         yield start, start + _DAY_LONG
     elif unit == "week":
         monday = today - timedelta(days=today.weekday())
@@ -98,7 +98,7 @@ _FORMS: tuple[tuple[str, _Reader], ...] = (
     (rf"(?:in|during|of|since|summer|winter|spring|autumn|fall) {_YEAR}", _calendar),
     (rf"{_COUNT} ago\b", _ago),
     (rf"(?P<span>last|past) {_COUNT}\b", _ago),
-    (rf"last (?P<unit>night|weekend|week|month|year|{'|'.join(WEEKDAYS)})\b|yesterday\b", _last),
+    (rf"last (?P<unit>night|weekend|week|month|year|{'|'.join(_WEEKDAYS)})\b|yesterday\b", _last),
     (r"earlier today\b|this morning\b", _today),
 )
 _PATTERNS = [(re.compile(rf"\b(?:{form})"), reader) for form, reader in _FORMS]

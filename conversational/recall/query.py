@@ -22,10 +22,6 @@ CONTEXT_WEIGHT = 0.5
 _POINTS_BACK = word_set("there it its that this those these they them their he him his she her one ones same else")
 _PAST = word_set("did was were had when first before ago used")
 _OPENS_FOLLOW_UP = re.compile(r"\W*(and|but|also|so|what about|how about)\b")
-_ASKS_TIME = re.compile(
-    r"\b(when|how long|(what|which) (day|date|time|month|year)|how many (days|weeks|months|years))\b"
-)
-_ASKS_NUMBER = re.compile(r"\bhow (many|much|old)\b")
 _ASKS_ASSISTANT = re.compile(
     r"\b(did you|had you|your (suggestion|recommendation|advice|answer|idea)s?|"
     r"you('ve| have)? (said|told|gave|wrote|suggested|recommended|mentioned|proposed|explained|listed))\b"
@@ -49,7 +45,6 @@ class Query:
     # The query without the speakers' names, if it has any. They are in every message's embedded text.
     subject: str
     asks_assistant: bool
-    wants: str | None
     context: Sequence[Record]
 
 
@@ -64,7 +59,7 @@ def gist(text: str) -> str:
 
 
 def read_query(text: str, corpus: Corpus, last_turn: Sequence[Record] = ()) -> Query:
-    words, lowered = words_of(text), text.lower()
+    words = words_of(text)
     speakers = {name: number for name, number in corpus.names.items() if _is_named(name, text, words)}
     # A speaker's name is seldom in their own messages, and often in the other's.
     names = {term for name in speakers for term in _terms(words_of(name))}
@@ -89,8 +84,7 @@ def read_query(text: str, corpus: Corpus, last_turn: Sequence[Record] = ()) -> Q
         about_now=not periods and _PAST.isdisjoint(words),
         speakers=list(speakers.values()),
         subject=_without(speakers, text),
-        asks_assistant=_ASKS_ASSISTANT.search(lowered) is not None,
-        wants="tells_time" if _ASKS_TIME.search(lowered) else "has_number" if _ASKS_NUMBER.search(lowered) else None,
+        asks_assistant=_ASKS_ASSISTANT.search(text.lower()) is not None,
         context=context,
     )
 

@@ -119,7 +119,6 @@ def _text_signals(corpus: Corpus, query: Query, matches: Matches) -> dict[str, S
         "literal": matches.literals(),
         "speaker": speaker,
         "date": _closeness(corpus["at"], query) if query.periods else nothing,
-        "answer_type": corpus[query.wants] if query.wants else nothing,
         # Between named people, neither is "the user".
         "by_user": nothing if query.asks_assistant else corpus["by_user"] & (corpus["name"] < 0),
         "first_person": nothing if query.asks_assistant else corpus["first_person"],

@@ -2,17 +2,16 @@
 
 WEIGHTS = {
     "meaning": 0.62,
-    "nearby_meaning": 0.24,
-    "feedback": 0.18,
-    "keywords": 1.34,
-    "phrase": 0.42,
+    "nearby_meaning": 0.22,
+    "feedback": 0.2,
+    "keywords": 1.33,
+    "phrase": 0.43,
     "nearby_keywords": 1.14,
-    "sitting_keywords": 1.1,
-    "speaker": 2.04,
-    "date": 3.19,
-    "answer_type": 1.22,
-    "by_user": 2.11,
-    "first_person": 0.95,
+    "sitting_keywords": 1.07,
+    "speaker": 2.06,
+    "date": 3.16,
+    "by_user": 2.04,
+    "first_person": 1.0,
 }
 
 # Set by hand, for cases of live chat that the public conversations hardly have.
