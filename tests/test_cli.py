@@ -8,7 +8,7 @@ import sys
 import pytest
 from helpers import INTRODUCTION, exchange, run_python
 
-from conversational import SimpleMemory
+from conversational import SimpleMemory, __version__
 
 
 @pytest.fixture
@@ -104,6 +104,10 @@ def test_stored_text_cannot_reach_the_terminal_as_escapes_or_markup(cli, db):
     for command in (["sessions"], ["show", hostile[:-1]], ["search", "hello", "--session", hostile[:-1]], ["export"]):
         printed = cli(*command, "--memory", db, "--embedder", "none")
         assert "[bold red]x[/]" in printed and not any(character in printed for character in "\x1b\x07\x9b\u202e")
+
+
+def test_the_version_is_the_packages(cli):
+    assert cli("--version") == f"{__version__}\n"
 
 
 def test_help_and_import_load_nothing_heavy():
