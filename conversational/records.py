@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, NamedTuple
@@ -131,6 +132,11 @@ class Recall:
     _older: int = field(default=0, repr=False, compare=False)
     # The ids to store this turn's question under, if not its own.
     _question_ids: list[str] = field(default_factory=list, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        pinned: object = self.pinned
+        if isinstance(pinned, Mapping):  # As `Memory.pins` returns them.
+            object.__setattr__(self, "pinned", [Pin(key, text) for key, text in pinned.items()])
 
     def __str__(self) -> str:
         return display.recall_view(self).text()

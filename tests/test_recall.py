@@ -285,3 +285,30 @@ def test_thanks_recalls_nothing(memory):
     age_out(memory)
     assert recalled(memory, "Thanks!") == []
     assert recalled(memory, "Do I have diabetes?") == ["I have diabetes."]
+
+
+@pytest.mark.parametrize("fact", ["Can you remember that my locker code is 4471?", "My locker code is 4471, ok?"])
+def test_a_fact_put_as_a_question_is_no_repeat(memory, fact):
+    exchange(memory, fact)
+    age_out(memory)
+    assert "4471" in prompt_for(memory, "What's my locker code?")
+
+
+@pytest.mark.parametrize("correction", ["Actually make that 900.", "Sorry, I meant 900.", "No wait, 900."])
+def test_a_correction_comes_with_what_it_corrects(memory, correction):
+    exchange(memory, "My budget is 500.")
+    exchange(memory, correction)
+    age_out(memory)
+    assert correction in recalled(memory, "What's my budget?")
+
+
+def test_a_copied_session_does_not_repeat_the_window(memory):
+    exchange(memory, "I keep bees.", user_id="u")
+    memory.copy_session("s", "copy")
+    assert recalled(memory, "Tell me about my bees", user_id="u") == []
+
+
+def test_an_id_used_in_another_session_hides_nothing(memory):
+    memory.add([{"role": "user", "content": "I keep bees.", "id": "1"}], session_id="other", user_id="u")
+    asked = {"role": "user", "content": "Tell me about my bees", "id": "1"}
+    assert recalled(memory, asked["content"], user_id="u", messages=[asked]) == ["I keep bees."]

@@ -12,9 +12,10 @@ from langchain.agents.middleware import (
     after_model,
     before_model,
 )
-from langchain_core.messages import AIMessage, HumanMessage, RemoveMessage, ToolMessage
+from langchain_core.messages import AIMessage, HumanMessage, RemoveMessage, ToolMessage, convert_to_openai_messages
 from langchain_core.tools import tool
 from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.graph import MessagesState
 from langgraph.types import Command, interrupt
 
 from conversational import MemoryMiddleware, SessionOwnerError, SimpleMemory, with_memory
@@ -395,3 +396,81 @@ def test_trimming_the_thread_keeps_the_question(build, memory):
 
     build(trim)[1].invoke(ask("The weather?"), thread())
     assert stored(memory) == ["The weather?", "Re: Sunny in Rome"]
+
+
+@pytest.mark.parametrize("replies", [("1", "2", "3"), ("Okay.",) * 3, tuple(f"Reply {n} " * 9 for n in range(3))])
+@pytest.mark.parametrize("sent", [1, 3, 5])
+def test_a_transcript_that_opens_with_a_reply_gets_its_question_back(build, memory, replies, sent):
+    model, chat = build(saver=False)
+    for question, reply in zip(("One", "Two", "Three"), replies, strict=True):
+        exchange(memory, question, reply)
+    transcript = [(message.type, message.text) for message in memory.history("s")]
+    chat.invoke({"messages": [*transcript[-sent:], ("user", "Four")], "session_id": "s"})
+    assert texts(model.prompts[-1]) == [text for _, text in transcript] + ["Four"]
+
+
+def test_a_resent_turn_is_known_although_it_was_redacted(memory):
+    model, agent = react(lambda messages: "Okay.", middleware=[PIIMiddleware("email")])
+    chat = with_memory(agent, memory)
+    chat.invoke(ask("I am a@example.com"))
+    chat.invoke({"messages": ["I am a@example.com", ("assistant", "Okay."), "Hello"], "session_id": "s"})
+    assert len(model.prompts[-1]) == 3
+
+
+@pytest.mark.parametrize("edit", ["Be brief: {}".format, str.lower, lambda text: " ".join(text.split())])
+def test_a_node_that_edits_the_question_does_not_keep_the_memory_in_it(memory, edit):
+    class State(MessagesState):
+        topic: str
+
+    def rewrite(state):
+        asked = state["messages"][-1]
+        return {"messages": [HumanMessage(edit(asked.text), id=asked.id)], "topic": asked.text}
+
+    def answer(state):
+        return {"messages": [model.invoke(state["messages"])]}
+
+    model = StandInModel(reply=lambda messages: "Okay.")
+    memory.pin("allergy", "peanuts", session_id="s")
+    chat = with_memory(line(State, InMemorySaver(), rewrite, answer), memory, placement="user")
+    result = chat.invoke(ask("My  Question"), thread())
+    assert seen(model).count("peanuts") == 1 and result["topic"] == "My  Question"
+    assert stored(memory) == texts(result["messages"]) == [edit("My  Question"), "Okay."]
+    assert "peanuts" not in str(list(chat.get_state_history(thread())))
+
+
+def test_a_pasted_memory_block_is_the_users_own_text(memory):
+    model, agent = react(lambda messages: "Okay.")
+    memory.pin("allergy", "peanuts", session_id="s")
+    chat = with_memory(agent, memory, placement="user")
+    chat.invoke(ask("One"))
+    pasted = "What is this? " + model.prompts[-1][-1].text.replace("peanuts", "shrimp")
+    assert chat.invoke(ask(pasted))["messages"][0].text == stored(memory)[2] == pasted
+
+
+@pytest.mark.parametrize("placement", ["exchange", "user"])
+def test_a_transcript_returned_as_dicts_is_not_doubled(memory, placement):
+    def function(state):
+        return {"messages": [*convert_to_openai_messages(state["messages"]), ("assistant", "Okay.")]}
+
+    def node(state):
+        return {"messages": [*(message.model_dump() for message in state["messages"]), ("assistant", "Okay.")]}
+
+    memory.pin("allergy", "peanuts", session_id="s")
+    for agent in (function, line(MessagesState, None, node)):
+        result = with_memory(agent, memory, placement=placement).invoke(ask("Hello"))
+        assert texts(result["messages"]) == ["Hello", "Okay."]
+    assert stored(memory) == ["Hello", "Okay."] * 2
+
+
+def test_forks_are_tracked_through_an_add_that_rewrites_its_messages():
+    class Shouting(SimpleMemory):
+        def add(self, messages, **ids):
+            return super().add([(message.type, message.text.upper()) for message in messages], **ids)
+
+    model, agent = react(checkpointer=InMemorySaver())
+    chat = with_memory(agent, Shouting())
+    chat.invoke(ask("Hello"), thread())
+    before = chat.get_state(thread()).config
+    chat.invoke(ask("My budget is 500"), thread())
+    chat.invoke(ask("My budget is 900"), before)
+    assert "500" not in seen(model)

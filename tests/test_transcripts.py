@@ -227,3 +227,21 @@ def test_merging_loses_no_message_and_mixes_no_users(write):
     assert memory.count("two") == 6
     with pytest.raises(SessionOwnerError, match="several users"):
         memory.load(write([{**line, "user_id": line["session_id"]} for line in lines]), user_id="a")
+
+
+def test_loading_again_under_max_messages_pushes_out_nothing_newer(tmp_path):
+    def write(turns):
+        lines = [{"role": role, "content": f"{n}", "at": n} for n in range(turns) for role in ("user", "assistant")]
+        path.write_text(json.dumps(lines))
+
+    path, memory = tmp_path / "chat.json", SimpleMemory(max_messages=4)
+    write(5)
+    assert [memory.load(path, session_id="s") for _ in range(2)] == [4, 0]
+    write(6)
+    assert memory.load(path, session_id="s") == 2 and texts(memory.history("s")) == ["4", "4", "5", "5"]
+    for live in ("a", "b"):
+        exchange(memory, live, live)
+        assert memory.load(path, session_id="s") == 0
+    assert texts(memory.history("s")) == ["a", "a", "b", "b"]
+    exchange(memory, "c", "c", session_id="t")
+    assert memory.load(path, session_id="t") == 2 and texts(memory.history("t")) == ["c", "c", "5", "5"]

@@ -290,6 +290,19 @@ def test_overriding_two_methods_plugs_in_a_service():
     assert texts(chat.memory.added) == ["Hello", "Re: Hello"]
 
 
+def test_a_service_may_give_pins_as_a_dict_and_a_uuid_as_the_turns_id():
+    class Service(Memory):
+        def recall(self, query, **arguments):
+            return Recall(pinned={"drink": "tea"})
+
+        def add(self, messages, **arguments):
+            return Turn(id=uuid.UUID(int=1))
+
+    model, agent = react()
+    report = with_memory(agent, Service()).invoke(ask("Hello"))["memory_report"]
+    assert '"drink": "tea"' in seen(model) and report["turn_id"] == str(uuid.UUID(int=1))
+
+
 @pytest.mark.parametrize("failing", ["recall", "add"])
 def test_a_failure_is_reported_without_text_and_the_reply_delivered(failing, caplog):
     with caplog.at_level(logging.WARNING):

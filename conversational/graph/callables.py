@@ -22,15 +22,25 @@ from pydantic import BaseModel
 from conversational.errors import InvalidInputError
 from conversational.graph.internals import Graph, RunnableCallable, coerce_to_runnable, merge_configs
 from conversational.graph.turn import active_turn
-from conversational.messages import as_message, text_of
+from conversational.messages import as_message, text_of, wording
 from conversational.options import Options
 
 
 def _merge(state: dict[str, Any], update: Mapping[str, Any]) -> dict[str, Any]:
     merged = {**state, **update}
     if "messages" in update:
-        merged["messages"] = add_messages(state.get("messages", []), update["messages"])
+        held = state.get("messages", [])
+        merged["messages"] = add_messages(held, _without_copy(held, update["messages"]))
     return merged
+
+
+def _without_copy(held: list[BaseMessage], returned: Any) -> Any:
+    """A function may return the whole transcript and its reply in a form that has lost the ids."""
+    if not isinstance(returned, list) or len(returned) < len(held):
+        return returned
+    copies = zip(held, map(as_message, returned), strict=False)
+    is_copy = all(new and new.id != old.id and wording(new) == wording(old) for old, new in copies)
+    return returned[len(held) :] if is_copy else returned
 
 
 def as_text(answer: Any) -> str:

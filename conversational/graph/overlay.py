@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import re
 from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -21,13 +22,16 @@ from langgraph.types import Command, Overwrite, Send
 
 from conversational.graph.exchange import Keyed, latest_request
 from conversational.graph.state import fields_of, with_fields
-from conversational.messages import as_message, role_of, text_of, wording
+from conversational.messages import as_message, is_text, role_of, text_of, wording
 from conversational.options import Placement
 from conversational.recall import prompt
 from conversational.records import Recall
 
 RECALLED = "recalled-memory-"
 _MAX_DEPTH = 8
+# A node may have moved the block within the question, or changed its case and spacing, or cut off its end.
+_OPENING = r"\s+".join(map(re.escape, [prompt.OPEN, *prompt.PREAMBLE.split()]))
+_BLOCK = re.compile(rf"({_OPENING}.*?(?:{prompt.CLOSE}|\Z))(?:\n\n| )?", re.DOTALL | re.IGNORECASE)
 
 # What goes at the start of a list of messages, and what goes just before the question.
 _View = tuple[list[BaseMessage], list[BaseMessage]]
@@ -87,7 +91,7 @@ class Overlay:
             return [*items[:start], *front, *items[start:end], *late, *items[end:]] if anywhere else items
         asked, like = items[anchor], items[anchor]
         if self._preface and (message := _peek(asked)):
-            [asked] = _in_form_of(like, [_prefaced(message, self._preface)])
+            asked = _with_content_of(asked, _prefaced(message, self._preface))
         front, late = _in_form_of(like, front), _in_form_of(like, late)
         return [*items[:start], *front, *items[start:anchor], *late, asked, *items[anchor + 1 :]]
 
@@ -151,18 +155,20 @@ class Overlay:
             )
             self._views[key] = front, late
         anchor = self._find_anchor(items) if self._preface else None
-        if anchor is not None and (asked := _peek(items[anchor])) and (block := _preface_of(asked)):
-            self._preface = block
+        if anchor is not None and (asked := _peek(items[anchor])) and (block := self._block_in(text_of(asked))):
+            self._preface = block[1]
             self._views.setdefault(key, ([], []))
 
     def hide(self, value: Any, depth: int = 0) -> Any:
         """`value` without recalled messages; the same object if it had none."""
-        if isinstance(value, str | bytes | int | float | None) or depth > _MAX_DEPTH:
+        if isinstance(value, str):
+            return self._without_block(value)
+        if isinstance(value, bytes | int | float | None) or depth > _MAX_DEPTH:
             return value
         if isinstance(value, BaseMessage):
             return self._unprefaced(value)
-        if self._preface and (message := _peek(value)) and _preface_of(message):
-            return _in_form_of(value, [self._unprefaced(message)])[0]
+        if self._preface and (message := _peek(value)) and (own := self._unprefaced(message)) is not message:
+            return _with_content_of(value, own)
         if type(value) in (list, tuple):
             recalled = self._recalled_in(value)
             kept = [self.hide(item, depth + 1) for position, item in enumerate(value) if position not in recalled]
@@ -182,23 +188,40 @@ class Overlay:
                 changes[key] = new
         return with_fields(value, changes)
 
+    def _block_in(self, text: str) -> re.Match[str] | None:
+        """One that the question came with is the user's own text, or an enclosing wrapper's to lift."""
+        block = _BLOCK.search(text) if self._preface else None
+        return block if block and self._anchor and block[1] not in text_of(self._anchor) else None
+
+    def _without_block(self, text: str) -> str:
+        return _cut(text) if self._block_in(text) else text
+
     def _unprefaced(self, message: BaseMessage) -> BaseMessage:
-        return without_preface(message) if self._preface else message
+        return without_preface(message) if self._preface and self._block_in(text_of(message)) else message
 
 
 def without_preface(message: BaseMessage) -> BaseMessage:
-    if not (block := _preface_of(message)):
+    if not isinstance(message, HumanMessage) or not _BLOCK.search(text_of(message)):
         return message
-    content = (
-        message.content[len(block) :].removeprefix("\n\n") if isinstance(message.content, str) else message.content[1:]
-    )
+    if isinstance(message.content, str):
+        return message.model_copy(update={"content": _cut(message.content)})
+    content = list(message.content)
+    for position, part in enumerate(content):
+        if is_text(part) and _BLOCK.search(text := part if isinstance(part, str) else part["text"]):
+            content[position : position + 1] = [{"type": "text", "text": rest}] if (rest := _cut(text)) else []
+            break
     return message.model_copy(update={"content": content})
 
 
-def _preface_of(message: BaseMessage) -> str:
-    text = text_of(message) if isinstance(message, HumanMessage) else ""
-    end = text.find(prompt.CLOSE) if text.startswith(f"{prompt.OPEN}\n{prompt.PREAMBLE}") else -1
-    return text[: end + len(prompt.CLOSE)] if end >= 0 else ""
+def _cut(text: str) -> str:
+    return _BLOCK.sub("", text, count=1)
+
+
+def _with_content_of(item: Any, message: BaseMessage) -> Any:
+    """A dict keeps its id and its other keys."""
+    if isinstance(item, dict):
+        return {**item, "content": message.content}
+    return (item[0], message.content) if isinstance(item, tuple) else message
 
 
 def _prefaced(message: BaseMessage, block: str) -> BaseMessage:

@@ -27,7 +27,7 @@ from conversational.graph.exchange import Keyed, latest_request
 from conversational.graph.internals import RUN_KEY
 from conversational.graph.state import fields_of
 from conversational.inputs import optional_id
-from conversational.memory.base import Memory, ThreadTurn
+from conversational.memory.base import Memory, storing
 from conversational.memory.vector import VectorMemory
 from conversational.messages import text_of
 from conversational.options import Options
@@ -130,10 +130,9 @@ class ActiveTurn:
         ids = self.recalled._question_ids
         if len(ids) == len(question):
             question = [message.model_copy(update={"id": known}) for message, known in zip(question, ids, strict=True)]
-        messages = ThreadTurn([*question, *reply])
-        messages.branch = self.branch
-        if not messages:
+        if not (messages := [*question, *reply]):
             return
+        token = storing.set((self.ids.session_id, self.branch))
         try:
             turn = self.memory.add(messages, session_id=self.ids.session_id, user_id=self.ids.user_id)
         except SessionOwnerError:
@@ -144,7 +143,10 @@ class ActiveTurn:
             logger.warning("The turn was not stored. %s", describe(error))
             self.report["errors"] = [*self.report["errors"], describe(error)]
         else:
-            self.report |= {"stored": True, "turn_id": getattr(turn, "id", None)}
+            turn_id = getattr(turn, "id", None)
+            self.report |= {"stored": True, "turn_id": None if turn_id is None else str(turn_id)}
+        finally:
+            storing.reset(token)
 
     @contextmanager
     def entered(self) -> Iterator[None]:

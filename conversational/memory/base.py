@@ -7,6 +7,7 @@ import os
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import replace
 from datetime import UTC, date, datetime
 from typing import Any, NoReturn, Self
@@ -36,10 +37,8 @@ Id = str | int | UUID
 Time = datetime | date | str | float
 
 
-class ThreadTurn(list[BaseMessage]):
-    """A turn's messages with their place in a checkpointed thread. An overridden `add` sees a plain list."""
-
-    branch: Branch | None = None
+# The session and branch of the turn that a wrapper is storing. Not an argument, which an overridden `add` could drop.
+storing: ContextVar[tuple[str | None, Branch | None]] = ContextVar("conversational_storing", default=(None, None))
 
 
 class Memory:
@@ -61,7 +60,8 @@ class Memory:
         """Store one turn, atomically and durably. A message whose id the session already has is not stored again."""
         session, user = as_id(session_id, "session_id"), optional_id(user_id, "user_id")
         when = round(time.time(), 6) if at is None else as_timestamp(at, "at")
-        branch = messages.branch if isinstance(messages, ThreadTurn) else None
+        wrapped = storing.get()[0] == session
+        branch = storing.get()[1] if wrapped else None
         turn_id = uuid4().hex
         records = [to_record(message, session, turn_id, when, str(branch or "")) for message in as_messages(messages)]
         if not records:
@@ -69,7 +69,7 @@ class Memory:
         if branch:
             records = self._renamed_for_fork(records, user, branch)
         stored = self._append(session, user, records)
-        if isinstance(messages, ThreadTurn) and stored and stored[0].role == "user" and stored[-1].id != records[-1].id:
+        if wrapped and stored and stored[0].role == "user" and stored[-1].id != records[-1].id:
             # A new question was answered under an old id, by a model's cache or a constant message.
             stored += self._append(session, user, [records[-1]._replace(id=str(uuid4()))])
         if not stored:
@@ -84,12 +84,13 @@ class Memory:
 
         `messages=` names messages that the agent will have anyway; they are not recalled again.
         """
-        supplied = Supplied(as_messages(options.pop("messages", ())))
+        messages = as_messages(options.pop("messages", ()))
         branch = options.pop("_branch", None)
         chosen = Options.parse(options)
         session, user = as_id(session_id, "session_id"), optional_id(user_id, "user_id")
         if not chosen.enabled:
             return Recall()
+        supplied = Supplied(messages, session)
         request = self._relevance.request(query, chosen.long_term_messages, chosen.min_similarity)
         with self._scope(session, user, claim=True) as scope:
             hidden = scope.lineage.abandoned(session, branch)
@@ -208,7 +209,7 @@ class Memory:
         the messages done and their total; without it, a terminal shows a bar.
         """
         ids = optional_id(session_id, "session_id"), optional_id(user_id, "user_id")
-        stored = transfer.load(self._log, path, *ids, self._append_in_bulk, progress)
+        stored = transfer.load(self._log, path, *ids, self._append_in_bulk, self._max_messages, progress)
         self.flush()
         return stored
 

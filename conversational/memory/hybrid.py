@@ -72,7 +72,7 @@ class HybridRelevance(NoRelevance):
         return [_hit(found) for found in ranking.found], dropped
 
     def search(self, scope: Scope, request: Request) -> list[Hit]:
-        ranking = self._rank(scope, request, scope.lineage.abandoned(), SEARCH_WAIT_SECONDS, Supplied([]), Window())
+        ranking = self._rank(scope, request, scope.lineage.abandoned(), SEARCH_WAIT_SECONDS, Supplied(), Window())
         repeats = [found for found in ranking.repeats if found.reason != NEXT_TO_A_MATCH or not request.min_similarity]
         return Hits(_hit(found) for found in (ranking.found + repeats)[: request.limit])
 
@@ -86,6 +86,9 @@ class HybridRelevance(NoRelevance):
         if supplied.wordings:
             hidden = np.isin(corpus["wording"], [hash(wording) for wording in supplied.wordings])
         hidden[[corpus.row_of[seq] for seq in hidden_seqs if seq in corpus.row_of]] = True
+        if len(scope.sessions) > 1:  # A copied session has the window's messages too.
+            shown = [corpus.row_of[seq] for seq in window.seqs if seq in corpus.row_of]
+            hidden |= np.isin(corpus["at"], corpus["at"][shown]) & np.isin(corpus["wording"], corpus["wording"][shown])
         if hidden.all():
             return Ranking()
         query = read_query(request.text, corpus, window.last_turn)

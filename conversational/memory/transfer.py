@@ -6,11 +6,13 @@ import hashlib
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from uuid import uuid4
 
 from conversational.backends.base import Backend
 from conversational.errors import InvalidInputError, SessionIdRequiredError, SessionOwnerError
+from conversational.memory.erasure import oldest_turns
 from conversational.memory.progress import Progress, reporting
 from conversational.records import Pin, Record
 from conversational.transcripts.dump_format import Entry, Owner, write_dump
@@ -56,6 +58,7 @@ def load(
     session_id: str | None,
     user_id: str | None,
     append: Callable[[str, str | None, Sequence[Record]], list[Record]],
+    max_messages: int | None,
     progress: Progress | None,
 ) -> int:
     """Read the file twice: once to check all of it, and once to store it."""
@@ -68,7 +71,8 @@ def load(
         if session_id and len(sources) > 1:
             entries = _merged(entries)
         done = stored = 0
-        for batch in _batches(entries, session_id):
+        batches = _batches(entries, session_id)
+        for batch in batches if max_messages is None else _within(max_messages, batches, log):
             if isinstance(batch, Pin):
                 pin = replace(batch, user_id=user_id) if user_id and batch.user_id else batch
                 if pin.session_id:
@@ -78,7 +82,37 @@ def load(
                 stored += len(append(batch[0].session_id, owners[batch[0].session_id], batch))
                 done += len(batch)
                 report(done, total)
+        if done < total:
+            report(total, total)
     return stored
+
+
+def _within(limit: int, batches: Iterable[list[Record] | Pin], log: Backend) -> Iterator[list[Record] | Pin]:
+    """Only what would outlast the trimming. A trimmed message looks new, and would push out newer ones."""
+    tail: list[Record] = []
+    for batch in chain(batches, [None]):
+        if tail and not (isinstance(batch, list) and batch[0].session_id == tail[0].session_id):
+            if kept := _without_past(tail, log.read(tail[0].session_id), limit):
+                yield kept
+            tail = []
+        if isinstance(batch, list):
+            tail += batch
+            del tail[: len(oldest_turns(tail, limit))]
+        elif batch:
+            yield batch
+
+
+def _without_past(records: list[Record], held: Sequence[Record], limit: int) -> list[Record]:
+    """What follows the last record that the session has. If that is older than the session, only as much as fits."""
+    ids = {record.id for record in held}
+    if not held or len(ids.union(record.id for record in records)) <= limit:
+        return records
+    records = records[max((n + 1 for n, record in enumerate(records) if record.id in ids), default=0) :]
+    if records and records[-1].at < held[-1].at:
+        room = max(0, limit - len(held))
+        records = records[len(oldest_turns(records, room)) :]
+        return records if len(records) <= room else []
+    return records
 
 
 def _survey(entries: Iterable[Entry]) -> tuple[dict[str, str | None], int]:

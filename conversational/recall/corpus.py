@@ -29,6 +29,11 @@ _UNINDEXED_TOKENS = 30_000
 _SITTING_GAP_SECONDS = 3 * 3600
 _FIRST_PERSON = word_set("i my me we our")
 _STATEMENT_END = re.compile(r"[.!。！](?:\s|$)|\n")
+_CORRECTS = re.compile(
+    r"\W*((oh|oops|sorry|no|wait)\W+)*"
+    r"(actually|correction|i meant|scratch that|(make|change) (that|it)|my (mistake|bad)|no\W+wait|wait\W+no)\b",
+    re.IGNORECASE,
+)
 _MAX_QUESTION_CHARS = 100
 _PASSAGES_BETWEEN_PAUSES = 24
 
@@ -43,6 +48,7 @@ _TRAITS = {
     "by_user": np.bool_,
     "first_person": np.bool_,
     "bare_question": np.bool_,
+    "corrects": np.bool_,
 }
 
 
@@ -123,6 +129,7 @@ class Corpus:
                 record.role == "user",
                 first_person,
                 is_bare_question(record.text),
+                _CORRECTS.match(record.text, 0, 60) is not None,
             ))  # fmt: skip
         for column, values in zip(self._columns.values(), zip(*traits, strict=True), strict=True):
             column.extend(values)

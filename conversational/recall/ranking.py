@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -22,6 +23,8 @@ _LENDS_FROM = 0.51
 _DUPLICATE_COSINE = 0.93
 _SAME_QUESTION_COSINE = 0.8
 _SHORT_ANSWER_TERMS = 8
+# A question can tell something too: a number, a name, or "can you remember that I ...".
+_DETAIL = re.compile(r"\d+|(?<= )[A-Z]\w+|\bthat (?:I|my|we|our)\b.*")
 # A later statement this near to the best one, and nearly as near to the query, may be its correction.
 _UPDATE_COSINE = 0.55
 _UPDATE_SHARE = 0.8
@@ -55,11 +58,13 @@ def similarities(corpus: Corpus, query: Query, pool: Pool, related_cosine: float
     """Each kind of evidence that a candidate is related, on the one scale."""
     meaning = to_similarity(pool.meaning.cosine, related_cosine)
     keywords = np.interp(np.maximum(pool.coverage, pool.signals["literal"]), (0, 0.5, 1), (0, 0.5, 0.85))
-    # A message shares in a related neighbour's similarity, and stays below it. The reply to a match needs no more
-    # than that; the others must be half related themselves, or a match would bring along whatever was said next.
+    # A message shares in a related neighbour's similarity, and stays below it. The reply to a match, and a
+    # correction of it, need no more than that. The others must be half related themselves, or a match would bring
+    # along whatever was said next.
     own = np.maximum(meaning, keywords)
     around = of_neighbours(corpus, pool.rows, own, AROUND).max(axis=1) * (own >= _HALF_RELATED)
-    lent = np.maximum(around, of_neighbours(corpus, pool.rows, own, (-1,))[:, 0])
+    previous, before_that = of_neighbours(corpus, pool.rows, own, (-1, -2)).T
+    lent = np.maximum(np.maximum(around, previous), before_that * corpus["corrects"][pool.rows])
     return {
         "meaning": meaning,
         "keywords": keywords,
@@ -116,7 +121,8 @@ def _distinct(
         words = words_of(record.text[:PASSAGE_BYTES])
         question = _partner(corpus, row) if len(words) < 4 and not corpus["bare_question"][row] else None
         if corpus["bare_question"][row]:
-            empty = words == query.words or pool.meaning.cosine[candidate] > _SAME_QUESTION_COSINE
+            tells = not set(words_of(" ".join(_DETAIL.findall(record.text)))) <= set(query.words)
+            empty = words == query.words or (pool.meaning.cosine[candidate] > _SAME_QUESTION_COSINE and not tells)
         else:
             empty = is_acknowledgement(words) and not (question and "?" in question.text[-200:])
         if empty:

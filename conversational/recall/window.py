@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from uuid import uuid4
 
-from langchain_core.messages import BaseMessage, HumanMessage
+from langchain_core.messages import AIMessage, BaseMessage, HumanMessage
 
 from conversational.messages import to_message, whole_pairs, wording
 from conversational.recall.budget import least_cost
@@ -18,12 +19,15 @@ FORK_MARK = "~fork-"
 # How far the window widens past its count, through turns that have no user message.
 _WIDENING_TURNS = 4
 _DISTINCTIVE_CHARS = 30
+# What LangChain's `PIIMiddleware` leaves in a stored question. The client resends the original.
+_REDACTED = re.compile(r"\[REDACTED_|\*{4}|_hash:")
 
 
 class Supplied:
     """The messages that the agent will have anyway. The user's messages at the end are the new ones."""
 
-    def __init__(self, messages: Sequence[BaseMessage]) -> None:
+    def __init__(self, messages: Sequence[BaseMessage] = (), session_id: str = "") -> None:
+        self._session_id = session_id
         new = len(messages)
         while new and isinstance(messages[new - 1], HumanMessage):
             new -= 1
@@ -32,9 +36,12 @@ class Supplied:
         self.ids = {message.id for message in messages} - self.made_up_ids
         self.question = [wording(message) for message in messages[new:]]
         self.wordings = Counter(wording(message) for message in messages[:new])
+        first = next((message for message in messages if message.type != "system"), None)
+        # A transcript that was cut to a length may open with a reply, and lack its question.
+        self.opening_reply = first if isinstance(first, AIMessage) else None
 
     def has_id(self, record: Record) -> bool:
-        return record.id.partition(FORK_MARK)[0] in self.ids
+        return record.session_id == self._session_id and record.id.partition(FORK_MARK)[0] in self.ids
 
 
 @dataclass
@@ -76,10 +83,12 @@ def recent_window(
 ) -> Window:
     window, unmatched = Window(), supplied.wordings.copy()
     counted = spent = widened = 0
-    passed_supplied = False
+    passed_supplied = passed_opening = False
     turns = turns_backwards(records, hidden)
     for turn in turns:
         present = _take_matches(turn, supplied, unmatched)
+        cut = not passed_opening and _is_cut_off(turn, supplied, unmatched)
+        passed_opening = passed_opening or cut
         if not window.last_turn:
             window.last_turn = turn
             if _is_earlier_attempt(turn, present, supplied, records):
@@ -89,14 +98,15 @@ def recent_window(
             if opens_with_user or (widened := widened + 1) > _WIDENING_TURNS:
                 break
         messages = whole_pairs([to_message(record) for record in turn])
-        if messages and not present:
-            spent += 0 if budget is None else least_cost(messages, budget)
+        missing = [message for message in messages if message.type == "human"] if cut else [] if present else messages
+        passed_supplied = passed_supplied or present or cut
+        if missing:
+            spent += 0 if budget is None else least_cost(missing, budget)
             if budget is not None and spent > budget and window.turns:
                 window.overflow = turn
                 break
-            window.turns.append(messages)
+            window.turns.append(missing)
             window.older += passed_supplied
-        passed_supplied = passed_supplied or present
         window.seqs.update(record.seq for record in turn)
         counted += sum(message.type != "tool" and not getattr(message, "tool_calls", None) for message in messages)
     if supplied.made_up_ids and not window.question_ids and any(r.id in supplied.made_up_ids for r in records):
@@ -112,9 +122,18 @@ def _take_matches(turn: Sequence[Record], supplied: Supplied, unmatched: Counter
         if record.text and unmatched[record.role, record.text] > 0:
             unmatched[record.role, record.text] -= 1
             # A short reply such as "Okay." may match by chance.
-            present = present or record.role == turn[0].role or len(record.text) > _DISTINCTIVE_CHARS
+            distinctive = record.role == turn[0].role or len(record.text) > _DISTINCTIVE_CHARS
+            present = present or distinctive or _REDACTED.search(turn[0].text) is not None
         present = present or supplied.has_id(record)
     return present
+
+
+def _is_cut_off(turn: Sequence[Record], supplied: Supplied, unmatched: Counter[tuple[str, str]]) -> bool:
+    """Whether the caller's messages begin with this turn's reply. Of several alike, that is the last to be matched."""
+    reply, last = supplied.opening_reply, turn[-1]
+    if reply is None or turn[0].role != "user" or supplied.has_id(turn[0]):
+        return False
+    return last.id == reply.id or ((last.role, last.text) == wording(reply) and not unmatched[wording(reply)])
 
 
 def _is_earlier_attempt(turn: Sequence[Record], present: bool, supplied: Supplied, records: Sequence[Record]) -> bool:
