@@ -15,10 +15,10 @@ from langchain.agents.middleware import (
 from langchain_core.messages import AIMessage, HumanMessage, RemoveMessage, ToolMessage, convert_to_openai_messages
 from langchain_core.tools import tool
 from langgraph.checkpoint.memory import InMemorySaver
-from langgraph.graph import MessagesState
+from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.types import Command, interrupt
 
-from conversational import MemoryMiddleware, SessionOwnerError, SimpleMemory, with_memory
+from conversational import MemoryMiddleware, MemoryRecall, MemoryStore, SessionOwnerError, SimpleMemory, with_memory
 from conversational.testing import StandInModel
 
 APPROVE = Command(resume={"decisions": [{"type": "approve"}] * 2})
@@ -474,3 +474,23 @@ def test_forks_are_tracked_through_an_add_that_rewrites_its_messages():
     chat.invoke(ask("My budget is 500"), thread())
     chat.invoke(ask("My budget is 900"), before)
     assert "500" not in seen(model)
+
+
+def test_the_nodes_keep_a_block_that_the_user_quotes(memory):
+    model, agent = react(lambda messages: "Okay.")
+    memory.pin("allergy", "peanuts", session_id="other")
+    with_memory(agent, memory).invoke(ask("One", "other"))
+    quoted = f"What is this? {model.prompts[-1][0].text} Tell me."
+    steps = [("recall", MemoryRecall(memory)), ("agent", agent), ("store", MemoryStore(memory))]
+    graph = StateGraph(MessagesState).add_sequence(steps).add_edge(START, "recall").compile()
+    graph.invoke({"messages": [quoted]}, thread("s"))
+    assert stored(memory) == [quoted, "Okay."]
+
+
+def test_a_block_from_two_wrappers_out_is_not_stored(memory):
+    inner = with_memory(react(lambda messages: "Okay.")[1], SimpleMemory())
+    middle = with_memory(lambda state: inner.invoke({"messages": state["messages"]}), SimpleMemory())
+    memory.pin("allergy", "peanuts", session_id="s")
+    outer = with_memory(lambda state: middle.invoke({"messages": state["messages"]}), memory, placement="user")
+    outer.invoke(ask("Hello"))
+    assert stored(inner.memory) == stored(middle.memory) == stored(memory) == ["Hello", "Okay."]

@@ -197,11 +197,18 @@ class Overlay:
         return _cut(text) if self._block_in(text) else text
 
     def _unprefaced(self, message: BaseMessage) -> BaseMessage:
-        return without_preface(message) if self._preface and self._block_in(text_of(message)) else message
+        return _cut_message(message) if self._preface and self._block_in(text_of(message)) else message
 
 
 def without_preface(message: BaseMessage) -> BaseMessage:
-    if not isinstance(message, HumanMessage) or not _BLOCK.search(text_of(message)):
+    """For callers that never saw the question as asked: only a whole block at the start is taken for memory's."""
+    text = text_of(message)
+    is_prefaced = text.startswith(f"{prompt.OPEN}\n{prompt.PREAMBLE}") and prompt.CLOSE in text
+    return _cut_message(message) if is_prefaced else message
+
+
+def _cut_message(message: BaseMessage) -> BaseMessage:
+    if not isinstance(message, HumanMessage):
         return message
     if isinstance(message.content, str):
         return message.model_copy(update={"content": _cut(message.content)})

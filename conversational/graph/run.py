@@ -93,7 +93,7 @@ class Run:
 
     def _own_words(self, message: BaseMessage) -> BaseMessage:
         """An enclosing wrapper may have put its memories in front of the question."""
-        return without_preface(message) if self._outer and self._outer.options.placement == "user" else message
+        return without_preface(message) if self._outer else message
 
     def enter(self, site: Site, state: Any, config: RunnableConfig) -> Any:
         if site.top_level:
