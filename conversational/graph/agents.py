@@ -13,6 +13,7 @@ from langgraph.pregel import Pregel
 from conversational.errors import InvalidInputError
 from conversational.graph import internals
 from conversational.graph.callables import as_graph, as_text
+from conversational.graph.exchange import require_messages
 from conversational.graph.internals import PREVIOUS, ROOT, Graph
 from conversational.graph.state import fields_of, with_fields
 from conversational.inputs import suggestion
@@ -67,10 +68,7 @@ class Agent:
     def prepared(self, input: Any, new_id: Callable[[int], str]) -> list[Any]:
         """The input's messages, with ids. LangGraph would write them on the caller's objects, which may be reused."""
         items = self.asked(input)
-        if not items:
-            raise InvalidInputError(
-                "The input has no messages. Pass {'messages': [('user', '...')], 'session_id': ...}."
-            )
+        require_messages(items)
         items = as_messages(items) if self.merges else items
         return [
             item.model_copy(update={"id": new_id(position)}) if isinstance(item, BaseMessage) and not item.id else item

@@ -5,11 +5,12 @@ from __future__ import annotations
 import hashlib
 import threading
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sized
 from typing import Any
 
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, RemoveMessage, SystemMessage, ToolMessage
 
+from conversational.errors import InvalidInputError
 from conversational.messages import as_message, calls_of, text_of, whole_pairs, wording
 
 # Messages in order, each under its id or, lacking one, under a digest of its words.
@@ -32,6 +33,11 @@ def keyed(items: Iterable[Any]) -> Keyed:
             key = f"{_BY_TEXT}{digest}:{seen[digest]}"
         messages[key] = message
     return messages
+
+
+def require_messages(messages: Sized) -> None:
+    if not len(messages):
+        raise InvalidInputError("The input has no messages. Pass {'messages': [('user', '...')], 'session_id': ...}.")
 
 
 def is_summary(message: BaseMessage) -> bool:

@@ -20,7 +20,7 @@ from conversational.backends import Location
 from conversational.concurrency import in_thread
 from conversational.errors import ConversationalError, InvalidInputError
 from conversational.graph import internals, threads
-from conversational.graph.exchange import Exchange, Keyed, earlier_than, keyed, open_question
+from conversational.graph.exchange import Exchange, Keyed, earlier_than, keyed, open_question, require_messages
 from conversational.graph.overlay import Overlay
 from conversational.graph.threads import Marker
 from conversational.graph.turn import ActiveTurn, active_turn, as_memory, blank_report, resolve_ids
@@ -74,10 +74,7 @@ class MemoryMiddleware(AgentMiddleware[MemoryState, Any, Any]):
             question = {key: message for key, message in question.items() if key not in previous.question} or question
         try:
             ids = resolve_ids(state, config["configurable"], previous.ids if previous else None, outer=active_turn())
-            if not messages:
-                raise InvalidInputError(
-                    "The input has no messages. Pass {'messages': [('user', '...')], 'session_id': ...}."
-                )
+            require_messages(messages)
         except ConversationalError as error:
             if not internals.is_checkpointed(config):
                 raise

@@ -10,7 +10,7 @@ from langgraph.types import Overwrite
 from conversational.backends import Location
 from conversational.concurrency import in_thread
 from conversational.errors import InvalidInputError
-from conversational.graph.exchange import Exchange, earlier_than, keyed, latest_request, open_question
+from conversational.graph.exchange import Exchange, earlier_than, keyed, latest_request, open_question, require_messages
 from conversational.graph.overlay import RECALLED, Overlay, without_preface
 from conversational.graph.state import fields_of
 from conversational.graph.turn import ActiveTurn, as_memory, blank_report, resolve_ids
@@ -52,10 +52,7 @@ class MemoryRecall(_Node):
         if not self._options.enabled:
             return None
         turn, messages = self._turn(input, config), _own_messages(input)
-        if not messages:
-            raise InvalidInputError(
-                "The state has no messages. Pass {'messages': [('user', '...')], 'session_id': ...}."
-            )
+        require_messages(messages)
         supplied = keyed(messages)
         recalled = turn.recall(supplied, open_question(supplied))
         shown = Overlay(recalled, self._options.placement, "messages", supplied).show(messages)

@@ -85,9 +85,9 @@ class HybridRelevance(NoRelevance):
         hidden = np.zeros(len(corpus), bool)
         if supplied.wordings:
             hidden = np.isin(corpus["wording"], [hash(wording) for wording in supplied.wordings])
-        hidden[[corpus.row_of[seq] for seq in hidden_seqs if seq in corpus.row_of]] = True
+        hidden[corpus.rows_of(hidden_seqs)] = True
         if len(scope.sessions) > 1:  # A copied session has the window's messages too.
-            shown = [corpus.row_of[seq] for seq in window.seqs if seq in corpus.row_of]
+            shown = corpus.rows_of(window.seqs)
             hidden |= np.isin(corpus["at"], corpus["at"][shown]) & np.isin(corpus["wording"], corpus["wording"][shown])
         if hidden.all():
             return Ranking()

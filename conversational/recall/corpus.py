@@ -9,7 +9,7 @@ from __future__ import annotations
 import re
 import time
 from array import array
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from itertools import chain
 from typing import Any
 
@@ -194,6 +194,10 @@ class Corpus:
         line[self.place + REACH] = self["length"]
         self.neighbourhood_length = np.convolve(line, np.ones(2 * REACH + 1, np.float32), "valid")
         self.sitting_length = np.bincount(self.sitting, self["length"])
+
+    def rows_of(self, seqs: Iterable[int]) -> Rows:
+        """In the order given, passing over records that have no row."""
+        return np.array([row for row in map(self.row_of.get, seqs) if row is not None], np.intp)
 
     def neighbours(self, rows: Rows, steps: Sequence[int]) -> Rows:
         """The rows so many steps from each of `rows` in its own session, or -1."""

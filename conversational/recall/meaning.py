@@ -38,7 +38,7 @@ class Meaning:
         self._own = self.query = asked[0] if asked else None
         if len(asked) > 1:
             self.query = _unit(asked[1] + CONTEXT_WEIGHT * asked[0])
-        rows = np.array([corpus.row_of[record.seq] for record in context if record.seq in corpus.row_of], np.intp)
+        rows = corpus.rows_of(record.seq for record in context)
         if self.query is not None and len(rows):
             self.query = _unit(self.query + CONTEXT_WEIGHT * _unit(self._fetch(rows).sum(axis=0)))
 

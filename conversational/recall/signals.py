@@ -74,7 +74,7 @@ def measure(
     meaning = Meaning(corpus, vectors, asked, query.context)
     if meaning.query is not None:
         seqs = vectors.nearest(meaning.query, size + min(int(hidden.sum()), 1000))
-        near = np.array([row for row in map(corpus.row_of.get, seqs) if row is not None], np.intp)
+        near = corpus.rows_of(seqs)
         near = near[~hidden[near]][:size]
         around = corpus.neighbours(near[:_WIDENED], (-1, 1, 2))
         chosen[near] = chosen[around[around >= 0]] = True
