@@ -14,11 +14,11 @@ import numpy as np
 from cached_embedder import CachedEmbedder
 
 from conversational.indexes.exact import Matrix
-from conversational.recall import weights
-from conversational.recall.corpus import Corpus
 from conversational.recall.passages import embedded_texts
-from conversational.recall.query import gist, read_query
-from conversational.recall.signals import measure
+from conversational.recall.ranker import weights
+from conversational.recall.ranker.corpus import Corpus
+from conversational.recall.ranker.query import gist, read_query
+from conversational.recall.ranker.signals import measure
 from conversational.records import Record
 
 RIDGE = 2e-3

@@ -16,9 +16,9 @@ from conversational.memory.scopes import Scope
 from conversational.memory.searchable import SearchableScope
 from conversational.memory.vectorizer import Vectorizer
 from conversational.messages import to_message
-from conversational.recall.query import gist, read_query
-from conversational.recall.ranking import NEXT_TO_A_MATCH, Found, Ranking, rank
-from conversational.recall.signals import measure
+from conversational.recall.ranker.query import gist, read_query
+from conversational.recall.ranker.ranking import NEXT_TO_A_MATCH, Found, Ranking, rank
+from conversational.recall.ranker.signals import measure
 from conversational.recall.terms import STOP_WORDS, is_acknowledgement, words_of
 from conversational.recall.window import Supplied, Window
 from conversational.records import Dropped, Hit, Hits, Record

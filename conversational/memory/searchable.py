@@ -12,7 +12,7 @@ from conversational.indexes.exact import Matrix
 from conversational.memory.scopes import Scope
 from conversational.memory.spaces import BATCH, Space
 from conversational.memory.vectorizer import Vectorizer
-from conversational.recall.corpus import Corpus
+from conversational.recall.ranker.corpus import Corpus
 from conversational.records import Record
 
 

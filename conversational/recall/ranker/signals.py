@@ -9,11 +9,11 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from conversational.recall.corpus import REACH, Corpus, Rows
-from conversational.recall.keywords import Matches, Scores
-from conversational.recall.meaning import Meaning, VectorSource
-from conversational.recall.query import Query
-from conversational.recall.weights import RULES, WEIGHTS
+from conversational.recall.ranker.corpus import REACH, Corpus, Rows
+from conversational.recall.ranker.keywords import Matches, Scores
+from conversational.recall.ranker.meaning import Meaning, VectorSource
+from conversational.recall.ranker.query import Query
+from conversational.recall.ranker.weights import RULES, WEIGHTS
 
 _POOL = 100
 _WIDENED = 10

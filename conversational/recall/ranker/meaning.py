@@ -12,9 +12,9 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from conversational.recall.corpus import Corpus, Rows
-from conversational.recall.keywords import Scores
-from conversational.recall.query import CONTEXT_WEIGHT
+from conversational.recall.ranker.corpus import Corpus, Rows
+from conversational.recall.ranker.keywords import Scores
+from conversational.recall.ranker.query import CONTEXT_WEIGHT
 from conversational.records import Record
 
 Vectors = NDArray[np.float32]

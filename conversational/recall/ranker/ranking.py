@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from conversational.recall.corpus import Corpus
-from conversational.recall.keywords import Scores
 from conversational.recall.passages import PASSAGE_BYTES, passage_spans
-from conversational.recall.query import Query
-from conversational.recall.signals import AROUND, Pool, of_neighbours
+from conversational.recall.ranker.corpus import Corpus
+from conversational.recall.ranker.keywords import Scores
+from conversational.recall.ranker.query import Query
+from conversational.recall.ranker.signals import AROUND, Pool, of_neighbours
 from conversational.recall.terms import STOP_WORDS, is_acknowledgement, words_of
 from conversational.records import Record
 

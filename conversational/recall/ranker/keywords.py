@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from conversational.recall.corpus import REACH, Corpus, Rows
-from conversational.recall.query import Query
+from conversational.recall.ranker.corpus import REACH, Corpus, Rows
+from conversational.recall.ranker.query import Query
 
 Scores = NDArray[Any]
 

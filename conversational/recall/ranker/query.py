@@ -9,9 +9,9 @@ from datetime import UTC, datetime
 from itertools import pairwise
 
 from conversational.inputs import storable
-from conversational.recall.corpus import Corpus
 from conversational.recall.dates import Period, periods_in
 from conversational.recall.passages import passage_spans
+from conversational.recall.ranker.corpus import Corpus
 from conversational.recall.terms import is_unspaced, terms_of, word_set, words_of
 from conversational.records import Record
 
