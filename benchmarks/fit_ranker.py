@@ -13,14 +13,22 @@ import conversations
 import numpy as np
 from cached_embedder import CachedEmbedder
 
+from conversational.clock import Clock
 from conversational.indexes.exact import Matrix
-from conversational.recall.passages import embedded_texts
 from conversational.recall.ranker import weights
 from conversational.recall.ranker.corpus import Corpus
+from conversational.recall.ranker.meaning import Meaning
 from conversational.recall.ranker.query import gist, read_query
-from conversational.recall.ranker.signals import measure
+from conversational.recall.ranker.signals import WordSignals, measure
+from conversational.recall.scale import Scale
+from conversational.recall.statements.judge import default_judge
+from conversational.recall.statements.relevance import Relevance
+from conversational.recall.statements.sentences import embedded_texts
+from conversational.recall.statements.table import Statements
 from conversational.records import Record
 
+# The other rules apply to vague queries, which these sets hardly have.
+FIXED = ("literal", "bare_question")
 RIDGE = 2e-3
 # Only one set has a user and an assistant, so the other two say nothing about this weight.
 # When that set is left out, it keeps its released value.
@@ -32,14 +40,23 @@ def measured(conversation, embedder):
         Record(seq, "s", line.id, line.id, line.at.timestamp(), line.role, line.name, line.text, "", "")
         for seq, line in enumerate(conversation.lines, 1)
     ]
-    corpus, matrix = Corpus(), Matrix(384)
+    corpus, statements, matrix = Corpus(), Statements(), Matrix(384)
     corpus.add(records)
-    matrix.add({record.seq: embedder.embed_documents(embedded_texts(record)) for record in corpus.records})
+    statements.add(corpus.records)
+    vectors = {record.seq: embedder.embed_documents(embedded_texts(record)) for record in corpus.records}
+    passages = dict(zip(vectors, corpus["passages"].tolist(), strict=True))
+    matrix.add({seq: vectors[seq][:count] for seq, count in passages.items()})
+    statements.clear_vectors(384)
+    statements.take_vectors(vectors, passages)
+    statements.use_judge(default_judge())
+    hidden = np.zeros(len(corpus), bool)
     for question in conversation.questions:
         text = gist(question.text)
-        query = read_query(text, corpus)
+        query = read_query(text, corpus, Clock())
         asked = [embedder.embed_query(wording) for wording in (text, query.subject) if wording]
-        pool = measure(corpus, query, asked, matrix, np.zeros(len(corpus), bool), 20)
+        meaning, relevance = Meaning(corpus, matrix, asked, ()), Relevance(corpus, statements, hidden, Scale())
+        relevance.measure(text, query.terms, meaning.query)
+        pool = measure(corpus, query, WordSignals(corpus, query, hidden), meaning, relevance, matrix, 20)
         shares = [(corpus.records[row].id in question.evidence) / len(question.evidence) for row in pool.rows]
         yield conversation.dataset, pool.signals, np.array(shares)
 
@@ -58,7 +75,7 @@ class Problem:
         self.truth = table([shares for _, _, shares in questions])
         self.signals = {name: table([signals[name] for _, signals, _ in questions]) for name in questions[0][1]}
         self.fixed = table([np.zeros(len(shares)) for _, _, shares in questions], -1e4)
-        self.fixed += sum(weight * self.signals[name] for name, weight in weights.RULES.items())
+        self.fixed += sum(weight * self.signals[name] for name, weight in weights.RULES.items() if name in FIXED)
         self.importance = np.array([1 / (self.sets == name).sum() for name in self.sets], np.float32)
 
     def fit(self, names, training):

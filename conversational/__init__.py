@@ -26,8 +26,8 @@ if TYPE_CHECKING:
     from conversational.graph.tools import memory_tools
     from conversational.graph.turn import current_recall
     from conversational.graph.wrapper import with_memory
-    from conversational.memory.base import Memory, SimpleMemory
-    from conversational.memory.vector import VectorMemory
+    from conversational.memory.memory import Memory, SimpleMemory
+    from conversational.memory.vector_memory import VectorMemory
     from conversational.records import Hit, Pin, Recall, Record, Session, Turn
     from conversational.settings import load_options
 
@@ -42,8 +42,8 @@ _MODULES = {
     "graph.tools": "memory_tools",
     "graph.turn": "current_recall",
     "graph.wrapper": "with_memory",
-    "memory.base": "Memory SimpleMemory",
-    "memory.vector": "VectorMemory",
+    "memory.memory": "Memory SimpleMemory",
+    "memory.vector_memory": "VectorMemory",
     "records": "Hit Pin Recall Record Session Turn",
     "settings": "load_options",
 }

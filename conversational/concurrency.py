@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import asyncio
+import atexit
 import contextvars
 import functools
 import os
 import threading
+import time
 import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import ParamSpec, TypeVar
+from typing import ParamSpec, Protocol, TypeVar
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+EXIT_SECONDS = 5.0
 
 # Pools and native sessions that a forked child inherited. Finalising one there would wait on threads that do not
 # exist, or close the parent's sockets, so they are kept for good.
@@ -33,8 +37,8 @@ async def in_thread(work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> 
     return await asyncio.wrap_future(_pool(os.getpid()).submit(call))
 
 
-def within(seconds: float, work: Callable[[], T]) -> T:
-    """Run a call that has no timeout of its own. Past the deadline it is abandoned, and `TimeoutError` raised."""
+def in_background(work: Callable[[], T], *, inline: bool = False) -> Future[T]:
+    """Start `work` on a thread that never holds up the process's exit; or with `inline`, do it now."""
     outcome: Future[T] = Future()
 
     def run() -> None:
@@ -43,8 +47,41 @@ def within(seconds: float, work: Callable[[], T]) -> T:
         except BaseException as error:
             outcome.set_exception(error)
 
-    threading.Thread(target=run, name="conversational-call", daemon=True).start()
-    return outcome.result(seconds)
+    if inline:
+        run()
+    else:
+        threading.Thread(target=contextvars.copy_context().run, args=(run,), name="conversational", daemon=True).start()
+    return outcome
+
+
+def within(seconds: float, work: Callable[[], T]) -> T:
+    """Run a call that has no timeout of its own. Past the deadline it is abandoned, and `TimeoutError` raised."""
+    return in_background(work).result(seconds)
+
+
+class Stoppable(Protocol):
+    def stop(self, seconds: float) -> None:
+        """End the background thread, and wait so long for it."""
+
+
+def stop_at_exit(worker: Stoppable) -> None:
+    """A daemon thread that is inside native code when the interpreter ends can abort the process."""
+    _running().add(worker)
+
+
+@functools.cache
+def _running() -> weakref.WeakSet[Stoppable]:
+    workers: weakref.WeakSet[Stoppable] = weakref.WeakSet()
+
+    def stop_all() -> None:
+        deadline = time.monotonic() + EXIT_SECONDS
+        for worker in list(workers):
+            worker.stop(0)
+        for worker in list(workers):
+            worker.stop(max(0, deadline - time.monotonic()))
+
+    atexit.register(stop_all)
+    return workers
 
 
 class Gate:

@@ -104,6 +104,14 @@ def hits_table(title: str, hits: Sequence[Hit]) -> Table:
     return Table(title, ["similarity", "date", "reason", "speaker", "text"], rows)
 
 
+def profile_table(title: str, profile: Sequence[Hit]) -> Table:
+    rows = []
+    for hit in profile:
+        asked = f"({hit.partner.excerpt}) " if hit.partner else ""
+        rows.append([f"{hit.at:%Y-%m-%d}", hit.reason, speaker(hit.message), asked + hit.excerpt])
+    return Table(title, ["date", "kind", "speaker", "text"], rows)
+
+
 def sessions_table(sessions: Sequence[Session]) -> Table:
     rows = [[f"{s.updated_at:%Y-%m-%d %H:%M}", f"{s.messages:,}", s.user_id or "", s.session_id] for s in sessions]
     return Table("", ["updated (UTC)", "messages", "user", "session"], rows)
@@ -119,6 +127,7 @@ def recall_view(recall: Recall) -> View:
         f"Recall: {recall.tokens:,}{budget} tokens",
         [
             Table("Pinned", ["key", "text"], [[pin.key, pin.text] for pin in recall.pinned]),
+            profile_table("Profile", recall.profile),
             hits_table("Relevant", recall.relevant),
             Table("Recent window", ["speaker", "text"], [[speaker(m), m.text] for m in recall.history]),
             Table("Dropped", ["why", "text"], [[item.reason, item.excerpt or item.id] for item in recall.dropped]),

@@ -86,6 +86,14 @@ def as_timestamp(value: object, name: str) -> float:
     )
 
 
+def offset_of(time: object) -> int:
+    """The offset from UTC, in seconds, of a time that `as_timestamp` has accepted."""
+    if isinstance(time, str):
+        time = datetime.fromisoformat(time.strip())
+    offset = time.utcoffset() if isinstance(time, datetime) else None
+    return round(offset.total_seconds()) if offset else 0
+
+
 def offline() -> bool:
     """Whether the user has forbidden downloads."""
     return os.environ.get("CONVERSATIONAL_OFFLINE", "").lower() not in ("", "0", "false", "no")

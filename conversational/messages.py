@@ -5,7 +5,7 @@ from __future__ import annotations
 import base64
 import json
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 from uuid import uuid4
 
 from langchain_core.messages import (
@@ -36,6 +36,22 @@ _CLASSES: dict[str, type[BaseMessage]] = {
     "chat": ChatMessage,
 }
 _EXPECTED = "Use LangChain messages, (role, text) pairs, or dicts with 'role' and 'content'."
+
+# The key of a record's `extra` that is ours, and not one of the message's fields. It comes first when it is there.
+_OWN_KEY = "__conversational__"
+_OWN_START = f'{{"{_OWN_KEY}":'
+
+
+class Annotations(NamedTuple):
+    """What is kept with a message besides its own fields. `offset` is that of its time from UTC, in seconds."""
+
+    offset: int = 0
+
+
+def annotations_of(record: Record) -> Annotations:
+    if not record.extra.startswith(_OWN_START):
+        return Annotations()
+    return Annotations(**json.JSONDecoder().raw_decode(record.extra, len(_OWN_START))[0])
 
 
 def listed(value: Any) -> list[Any]:
@@ -123,12 +139,19 @@ def results_after(messages: Sequence[BaseMessage], position: int) -> dict[str, T
     return results
 
 
-def to_record(message: BaseMessage, session_id: str, turn_id: str, at: float, branch: str = "") -> Record:
+def to_record(
+    message: BaseMessage,
+    session_id: str,
+    turn_id: str,
+    at: float,
+    branch: str = "",
+    annotations: Annotations | None = None,
+) -> Record:
     role = role_of(message)
     if role not in _CLASSES:
         raise InvalidInputError(f"A {type(message).__name__} cannot be stored. {_EXPECTED}")
     text, name = storable(text_of(message)), message.name and storable(message.name)
-    rest = {key: value for key, value in message if key not in ("type", "id") and not _is_default(key, value)}
+    rest = {key: value for key, value in message if key not in ("type", "id", _OWN_KEY) and not _is_default(key, value)}
     if rest.get("content") == text:
         del rest["content"]
     if rest.get("name") == name:
@@ -143,12 +166,29 @@ def to_record(message: BaseMessage, session_id: str, turn_id: str, at: float, br
             f"{MAX_EXTRA_CHARS:,} of attachments and metadata. Split it, or link to the file."
         )
     message_id = as_id(storable(message.id), "A message's id") if message.id else str(uuid4())
-    return Record(0, session_id, message_id, turn_id, at, role, name, text, extra, branch)
+    record = Record(0, session_id, message_id, turn_id, at, role, name, text, extra, branch)
+    return annotated(record, annotations) if annotations else record
 
 
 def to_message(record: Record) -> BaseMessage:
-    fields = {"content": record.text, "name": record.name, **(json.loads(record.extra) if record.extra else {})}
+    fields = {"content": record.text, "name": record.name, **other_fields(record)}
     return _CLASSES[record.role](id=record.id, **fields)
+
+
+def other_fields(record: Record) -> dict[str, Any]:
+    """The message's fields that the record has no column for."""
+    fields: dict[str, Any] = json.loads(record.extra) if record.extra else {}
+    fields.pop(_OWN_KEY, None)
+    return fields
+
+
+def annotated(record: Record, annotations: Annotations) -> Record:
+    """The record with these annotations in the place of its own."""
+    if annotations == annotations_of(record):
+        return record
+    own = {name: value for name, value in annotations._asdict().items() if value}
+    fields = {_OWN_KEY: own, **other_fields(record)} if own else other_fields(record)
+    return record._replace(extra=json.dumps(fields, separators=(",", ":")) if fields else "")
 
 
 def _is_default(key: str, value: object) -> bool:

@@ -6,10 +6,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any, Literal, TypedDict, get_args
 
+from conversational.clock import as_zone
 from conversational.errors import InvalidInputError
 from conversational.inputs import as_count, as_fraction, suggestion
 
 Placement = Literal["exchange", "user", "system", "none"]
+
+DEFAULT_PROFILE_TOKENS = 1200
 
 
 class OptionArgs(TypedDict, total=False):
@@ -19,6 +22,8 @@ class OptionArgs(TypedDict, total=False):
     long_term_messages: int
     min_similarity: float
     max_context_tokens: int | None
+    profile: bool | int
+    timezone: str | None
     placement: Placement
     fail_on_recall_error: bool
     fail_on_store_error: bool
@@ -31,10 +36,14 @@ class OptionArgs(TypedDict, total=False):
 
 @dataclass(frozen=True)
 class Options:
+    """The checked options of one wrap or one recall. docs/options.md explains each."""
+
     short_term_messages: int | None = 5
     long_term_messages: int = 5
     min_similarity: float = 0.5
     max_context_tokens: int | None = 4000
+    profile: bool | int = False
+    timezone: str | None = None
     placement: Placement = "exchange"
     fail_on_recall_error: bool = False
     fail_on_store_error: bool = False
@@ -54,6 +63,10 @@ class Options:
     def __post_init__(self) -> None:
         as_count(self.long_term_messages, "long_term_messages")
         as_fraction(self.min_similarity, "min_similarity")
+        if not isinstance(self.profile, bool):
+            as_count(self.profile, "profile, if it is not True or False,")
+        if self.timezone is not None:
+            as_zone(self.timezone)
         for name in ("short_term_messages", "max_context_tokens"):
             if getattr(self, name) is not None:
                 as_count(getattr(self, name), name)
@@ -66,9 +79,14 @@ class Options:
         if self.placement not in get_args(Placement):
             raise InvalidInputError(f"That is no placement. {suggestion(str(self.placement), get_args(Placement))}")
 
+    @property
+    def profile_tokens(self) -> int:
+        return DEFAULT_PROFILE_TOKENS if self.profile is True else int(self.profile)
+
     def for_recall(self) -> dict[str, Any]:
-        """The options that `Memory.recall` acts on."""
-        names = ("short_term_messages", "long_term_messages", "min_similarity", "max_context_tokens")
+        """The options that `Memory.recall` acts on. Those that are off by default are left out unless they are on."""
+        names = ["short_term_messages", "long_term_messages", "min_similarity", "max_context_tokens"]
+        names += [name for name in ("profile", "timezone") if getattr(self, name)]
         return {name: getattr(self, name) for name in names}
 
 

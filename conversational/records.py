@@ -14,6 +14,10 @@ if TYPE_CHECKING:
     from langchain_core.messages import BaseMessage
 
 
+# Some values of `Hit.reason`.
+STATEMENT, LAST_SESSION, FROM_THAT_TIME = "statement", "end of the last session", "date"
+
+
 def _now() -> datetime:
     return datetime.now(UTC)
 
@@ -117,9 +121,19 @@ class Dropped:
     excerpt: str = ""
 
 
+class Dates(NamedTuple):
+    """Two sentences for the model: what day it is, and when the window was, if that was on another day."""
+
+    today: str
+    window: str = ""
+
+
 @dataclass(frozen=True)
 class Recall:
-    """What memory gives one turn: `history` oldest first, `relevant` best first, and the tokens that they add."""
+    """What memory gives one turn, and the tokens that it adds.
+
+    `history` and `profile` are oldest first, and `relevant` is best first.
+    """
 
     history: list[BaseMessage] = field(default_factory=list)
     relevant: list[Hit] = field(default_factory=list)
@@ -128,6 +142,8 @@ class Recall:
     max_tokens: int | None = None
     dropped: list[Dropped] = field(default_factory=list)
     errors: list[str] = field(default_factory=list)
+    profile: list[Hit] = field(default_factory=list)
+    _dates: Dates | None = field(default=None, repr=False, compare=False)
     # How many of `history` are older than the messages that the caller supplied.
     _older: int = field(default=0, repr=False, compare=False)
     # The ids to store this turn's question under, if not its own.

@@ -105,6 +105,8 @@ def _value(key: str, node: Any) -> Any:
         return text.lower()
     if key.endswith("_key") and text.lower() not in ("~", "null"):
         return text
+    if key == "timezone" and text.lower() not in ("~", "null", "none", ""):
+        return text
     value: Any = None if text == "~" else _WORDS.get(text.lower(), text)
     if value == "":
         raise InvalidInputError(f"{key} has no value. Give one, or remove the line.")

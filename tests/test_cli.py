@@ -26,7 +26,9 @@ def cli(tmp_path):
 def test_the_demo_names_alice_only_with_long_term_recall(cli):
     with_recall, without = cli("demo"), cli("demo", "--long-term-messages", 0)
     assert "stand-in" in with_recall.splitlines()[0] and "foggy" in with_recall
-    assert "Alice" in with_recall.splitlines()[-1] and "(meaning)" in with_recall
+    assert "Alice" in with_recall.splitlines()[-1] and "(keywords)" in with_recall
+    dinner, city, _ = with_recall.partition("new session")[2].split("Alice: ")[1:]
+    assert "peanuts" in dinner and "Portland" in city.strip().splitlines()[-1]
     assert "Alice" not in without.splitlines()[-1]
 
 
@@ -121,3 +123,16 @@ def test_help_and_import_load_nothing_heavy():
         print(heavy & sys.modules.keys(), threading.active_count())
     """
     assert run_python(script).endswith("{'langgraph'} 1\n")
+
+
+def test_profile_prints_what_is_known_and_chat_uses_it(cli, db, openai_server):
+    with SimpleMemory(db) as memory:
+        exchange(memory, "I'm allergic to \x1b[31mwalnuts. What is the capital of Peru?", user_id="u", at="2024-05-24")
+    printed = cli("profile", "--user", "u", "--memory", db)
+    assert "2024-05-24" in printed and "walnuts" in printed and "\x1b" not in printed and "Peru" not in printed
+    assert json.loads(cli("profile", "--session", "s", "--memory", db, "--json"))[0]["session_id"] == "s"
+    assert "Nothing" in cli("profile", "--user", "v", "--memory", db)
+    assert "--user" in cli("profile", "--memory", db, status=2)
+    for session, flags in (("one", ["--no-profile"]), ("two", [])):
+        cli("chat", "--session", session, "--user", "u", "--model", "tiny", "--memory", db, *flags, input="Hi\n")
+        assert ("walnuts" in str(openai_server.bodies("/chat/completions")[-1])) == (not flags)

@@ -203,7 +203,7 @@ def test_a_read_only_file_and_an_unwritable_folder():
         import os, pathlib, tempfile, pytest
         from helpers import ask, exchange, react
         from conversational import StorageError, with_memory
-        with_memory(react()[1], SimpleMemory()).invoke(ask("Import everything first"))
+        with_memory(react()[1], SimpleMemory()).batch([ask("Import everything first")] * 2, {"max_concurrency": 1})
         if os.geteuid() == 0:  # Nothing is read-only to root.
             os.setuid(65534)
         with tempfile.TemporaryDirectory() as folder:

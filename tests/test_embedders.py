@@ -137,7 +137,7 @@ def test_chat_and_embeddings_over_openais_wire(openai_server):
     assert [message["role"] for message in sent] == ["system", *["user", "assistant"] * 4, "user"]
     assert "My name is Alice" in sent[1]["content"] and sent[-1] == {"role": "user", "content": "What is my name?"}
     embedded = [text for body in openai_server.bodies("/embeddings") for text in body["input"]]
-    assert len(embedded) == len(set(embedded)) == 12
+    assert len(embedded) == len(set(embedded)) == 12 + 25  # A probe and twelve pairs calibrate the embedder.
     assert {body["model"] for body in openai_server.bodies("/embeddings")} == {"tiny"}
     assert {key for _, _, key in openai_server.requests} == {"Bearer sk-secret-test"}
 

@@ -53,7 +53,9 @@ def demo(
     memory: Annotated[str | None, typer.Option(metavar="LOCATION", help="By default, a temporary file.")] = None,
     embedder: Embedder = None,
     index: Index = "exact",
-    long_term_messages: Annotated[int, typer.Option(min=0, help="0 turns recall by relevance off.")] = 5,
+    long_term_messages: Annotated[
+        int, typer.Option(min=0, help="0 turns recall by relevance, and the profile, off.")
+    ] = 5,
 ) -> None:
     """Watch an agent remember across a restart."""
     from conversational.cli.demo import run_demo
@@ -70,13 +72,14 @@ def chat(
     memory: Location = None,
     embedder: Embedder = None,
     index: Index = "exact",
+    profile: Annotated[bool, typer.Option(help="Give the model what you have said about yourself.")] = True,
 ) -> None:
     """Chat in the terminal with a model that remembers between runs."""
     from conversational.cli.chat import chat_model, run_chat
 
     llm = chat_model(model, base_url)
     with open_memory(memory, embedder, index, create=True) as opened:
-        run_chat(llm, opened, session, user)
+        run_chat(llm, opened, session, user, profile=profile)
 
 
 @app.command()
@@ -106,6 +109,23 @@ def show(
         if not records and not pins:
             raise ConversationalError("There is no such session. `conversational sessions` lists them.")
         output.transcript(records[0 if limit is None else max(0, len(records) - limit) :], pins, as_json)
+
+
+@app.command()
+def profile(
+    user: User = None,
+    session: Session = None,
+    tokens: Annotated[int, typer.Option(min=1, help="The profile's size.")] = 1200,
+    memory: Location = None,
+    embedder: Embedder = None,
+    index: Index = "exact",
+    as_json: Json = False,
+) -> None:
+    """Print what is known about a user, or about a session's user."""
+    if session is None and user is None:
+        raise InvalidInputError("Say whose profile: pass --user or --session.")
+    with open_memory(memory, embedder, index) as opened:
+        output.profile(opened._profile(session, user, tokens), as_json)
 
 
 @app.command()

@@ -15,7 +15,7 @@ from conversational.display import printable
 from conversational.embedders.openai import api_key
 from conversational.errors import ConversationalError
 from conversational.graph.wrapper import with_memory
-from conversational.memory.base import Memory
+from conversational.memory.memory import Memory
 
 
 class ModelError(ConversationalError):
@@ -39,8 +39,8 @@ def model_errors() -> Iterator[None]:
         ) from None
 
 
-def run_chat(model: BaseChatModel, memory: Memory, session_id: str, user_id: str | None) -> None:
-    chat, ids = with_memory(model, memory), {"session_id": session_id, "user_id": user_id}
+def run_chat(model: BaseChatModel, memory: Memory, session_id: str, user_id: str | None, *, profile: bool) -> None:
+    chat, ids = with_memory(model, memory, profile=profile), {"session_id": session_id, "user_id": user_id}
     interactive = sys.stdin.isatty()
     memory.recall("hello", session_id=session_id, user_id=user_id)  # Checks the ids, and loads the embedder, up front.
     if interactive:

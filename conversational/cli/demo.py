@@ -1,4 +1,4 @@
-"""A real agent, embedder and SQLite file; a scripted user; and a restart in the middle."""
+"""A real agent, embedder and SQLite file; a scripted user; and a restart and a new session in the middle."""
 
 from __future__ import annotations
 
@@ -24,11 +24,11 @@ from conversational.testing.model import StandInModel, quote_prompt
 _BEFORE_RESTART = (
     "Hi! My name is Alice and I live in San Francisco.",
     "What's the weather in San Francisco?",
-    "I've been learning to bake sourdough.",
+    "I'm allergic to peanuts, so I bake my own snacks.",
     "Yesterday's loaf came out too dense.",
-    "Next time I'll let the dough rise longer.",
+    "Big news: we moved, and I live in Portland now.",
 )
-_AFTER_RESTART = ("What's my name, and which city do I live in?",)
+_AFTER_RESTART = ("Suggest a Thai dish for tonight.", "Which city do I live in?", "What's my name?")
 
 
 @tool
@@ -40,15 +40,23 @@ def get_weather(city: str) -> str:
 def _stand_in_reply(messages: list[BaseMessage]) -> str | AIMessage:
     if isinstance(messages[-1], HumanMessage) and (asked := re.search(r"weather in ([\w ]+)", messages[-1].text)):
         return AIMessage("", tool_calls=[{"name": "get_weather", "args": {"city": asked[1]}, "id": uuid4().hex}])
+    if messages[-1].text.startswith("Suggest"):
+        return "A stand-in cannot suggest anything. A real model would go by the lines above."
     return quote_prompt(messages)
 
 
 @before_agent
 def _show_recall(state: Any, runtime: Any) -> None:
     recall = current_recall()
-    print(f"  memory: {len(recall.history)} recent messages, {len(recall.relevant)} relevant, {recall.tokens} tokens")
+    counts = (
+        f"{len(recall.history)} recent messages, {len(recall.relevant)} relevant, {len(recall.profile)} in the profile"
+    )
+    print(f"  memory: {counts}, {recall.tokens} tokens")
     for hit in recall.relevant:
         print(f"    {hit.similarity:.2f} ({hit.reason}) {speaker(hit.message)}: {one_line(hit.excerpt, 80)}")
+    for hit in recall.profile:
+        if hit.message.type == "human":
+            print(f"    profile ({hit.reason}): {one_line(hit.excerpt, 80)}")
 
 
 def run_demo(
@@ -61,18 +69,18 @@ def run_demo(
         else "Model: a stand-in, not a language model. It can only quote its prompt. Pass --model for a real one."
     )
     agent = create_agent(llm, [get_weather], middleware=[_show_recall])
-    session_id = f"demo-{uuid4().hex[:8]}"
+    user_id = f"demo-{uuid4().hex[:8]}"
 
-    def converse(where: str, lines: Sequence[str]) -> None:
+    def converse(where: str, session_id: str, lines: Sequence[str]) -> None:
         with open_memory(where, embedder, index, create=True) as memory, model_errors():
-            chat = with_memory(agent, memory, long_term_messages=long_term)
+            chat = with_memory(agent, memory, long_term_messages=long_term, profile=long_term > 0)
             for line in lines:
                 print(f"\nAlice: {line}")
-                result = chat.invoke({"messages": [("user", line)], "session_id": session_id})
+                result = chat.invoke({"messages": [("user", line)], "session_id": session_id, "user_id": user_id})
                 print(f"Agent: {printable(result['messages'][-1].text)}")
 
     with tempfile.TemporaryDirectory() as folder:
         where = location or str(Path(folder, "demo.db"))
-        converse(where, _BEFORE_RESTART)
-        print("\n--- The memory is closed and reopened. The introduction has left the recent window. ---")
-        converse(where, _AFTER_RESTART)
+        converse(where, f"{user_id}-1", _BEFORE_RESTART)
+        print("\n--- The memory is closed and reopened. Alice starts a new session. ---")
+        converse(where, f"{user_id}-2", _AFTER_RESTART)

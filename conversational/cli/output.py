@@ -12,7 +12,7 @@ from conversational import display
 from conversational.display import printable
 
 if TYPE_CHECKING:
-    from conversational.memory.base import Memory
+    from conversational.memory.memory import Memory
     from conversational.records import Hit, Record, Session
 
 
@@ -75,6 +75,15 @@ def hits(found: Sequence[Hit], as_json: bool) -> None:
     table = display.hits_table("", found)
     rows = [[*row[:2], hit.session_id, *row[3:]] for row, hit in zip(table.rows, found, strict=True)]
     return _table(["similarity", "date", "session", "speaker", "text"], rows, "Nothing related was found.")
+
+
+def profile(statements: Sequence[Hit], as_json: bool) -> None:
+    if as_json:
+        return _json(
+            [{"id": s.message.id, "at": s.at, "session_id": s.session_id, "text": s.excerpt} for s in statements]
+        )
+    rows = [[row[0], row[-1]] for row in display.profile_table("", statements).rows]
+    return _table(["date", "said"], rows, "Nothing lasting is known.")
 
 
 def count(what: str, messages: int, as_json: bool) -> None:

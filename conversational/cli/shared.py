@@ -7,7 +7,7 @@ import typer
 from conversational.errors import InvalidInputError
 
 if TYPE_CHECKING:
-    from conversational.memory.vector import VectorMemory
+    from conversational.memory.vector_memory import VectorMemory
 
 Location = Annotated[
     str | None,
@@ -38,7 +38,7 @@ def open_memory(
     from conversational.backends import open_backend
     from conversational.embedders import open_embedder
     from conversational.indexes import check_index
-    from conversational.memory.vector import VectorMemory
+    from conversational.memory.vector_memory import VectorMemory
 
     choice = None if (embedder or "").lower() == "none" else embedder or "local"
     open_embedder(choice)  # A mistake in these two must not leave a new file behind.

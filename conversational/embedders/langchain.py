@@ -32,7 +32,7 @@ class _LocalEmbeddings(Embeddings):
         return list(self._embedder.embed([storable(text) for text in texts]).tolist()) if texts else []
 
     def embed_query(self, text: str) -> list[float]:
-        return self.embed_documents([text])[0]
+        return list(self._embedder.embed([storable(text)], query=True)[0].tolist())
 
 
 def local_embeddings(model: str = "") -> Embeddings:

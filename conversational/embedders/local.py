@@ -16,11 +16,13 @@ import numpy as np
 
 from conversational.concurrency import ForkAware, inherited
 from conversational.embedders.base import Embedder, Vectors
+from conversational.embedders.recipe import Recipe, pool
 from conversational.errors import EmbeddingError, InvalidInputError, describe
 from conversational.inputs import offline
 
 _DEFAULT_MODEL = "Xenova/all-MiniLM-L6-v2"
 _DEFAULT_REVISION = "751bff37182d3f1213fa05d7196b954e230abad9"
+_MODEL_FILES = ("onnx/model.onnx", "model.onnx")
 _MAX_TOKENS = 256
 _BATCH_TOKENS = 512
 _RETRY_SECONDS = 60.0
@@ -38,6 +40,8 @@ class LocalEmbedder(Embedder, ForkAware):
         if self._folder is None and (folder.is_absolute() or source.startswith(".")):
             raise InvalidInputError(f"There is no folder {folder}. Name one with tokenizer.json and model.onnx in it.")
         self._model: _Model | None = None
+        self._use_model_files = True
+        self.symmetric = True if self.named_exactly else None
         self._failure: EmbeddingError | None = None
         self._failed_at = 0.0
         ForkAware.__init__(self)
@@ -50,7 +54,16 @@ class LocalEmbedder(Embedder, ForkAware):
 
     def _embed(self, texts: Sequence[str], query: bool) -> Vectors:
         with self._gate.passage():
-            return (self._model or self._load(query)).embed(texts)
+            model = self._model or self._load(query)
+            recipe = model.recipe if self._use_model_files else Recipe()
+            prefix = recipe.query_prefix if query else recipe.document_prefix
+            return model.embed([prefix + text for text in texts], recipe.pooling)
+
+    def use_model_files(self, wanted: bool) -> bool:
+        if self.named_exactly:
+            return False
+        self._use_model_files, self.symmetric = wanted, None
+        return True
 
     def _load(self, query: bool) -> _Model:
         # After one failure no turn waits on the network again: only background work downloads.
@@ -67,9 +80,10 @@ class LocalEmbedder(Embedder, ForkAware):
 
     def _read(self, *, download: bool) -> _Model:
         try:
-            return _Model(
-                self._find(["tokenizer.json"], download), self._find(["onnx/model.onnx", "model.onnx"], download)
-            )
+            # The model comes last, so that once it is cached, the small files beside it are too.
+            tokenizer = self._find(["tokenizer.json"], download)
+            recipe = Recipe() if self.named_exactly else Recipe.read(lambda name: self._optional(name, download))
+            return _Model(tokenizer, self._find(_MODEL_FILES, download), recipe)
         except Exception as error:  # The hub, the tokenizer and the runtime each have their own.
             if download:
                 self._failed_at = time.monotonic()
@@ -79,6 +93,16 @@ class LocalEmbedder(Embedder, ForkAware):
                 "keywords until it can. Connect to the network once, or pass embedder='local:<folder>' or None."
             )
             raise EmbeddingError(str(self._failure)) from error
+
+    def _optional(self, name: str, download: bool) -> dict[str, Any]:
+        """A JSON file of the model's, or nothing. A model that is already here starts without the network."""
+        with suppress(FileNotFoundError):
+            self._find(_MODEL_FILES, download=False)
+            download = False
+        try:
+            return dict(json.loads(self._find([name], download).read_text("utf-8-sig")))
+        except FileNotFoundError:
+            return {}
 
     def _find(self, names: Sequence[str], download: bool) -> Path:
         if self._folder is not None:
@@ -104,9 +128,10 @@ class LocalEmbedder(Embedder, ForkAware):
 
 
 class _Model:
-    """A tokenizer and a network, mean-pooled."""
+    """A tokenizer and a network."""
 
-    def __init__(self, tokenizer_file: Path, model_file: Path) -> None:
+    def __init__(self, tokenizer_file: Path, model_file: Path, recipe: Recipe) -> None:
+        self.recipe = recipe
         os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # Read once, when the runtime is imported.
         import onnxruntime
         import tokenizers
@@ -122,7 +147,7 @@ class _Model:
         self._session = onnxruntime.InferenceSession(str(model_file), options, providers=["CPUExecutionProvider"])
         self._inputs = [item.name for item in self._session.get_inputs()]
 
-    def embed(self, texts: Sequence[str]) -> Vectors:
+    def embed(self, texts: Sequence[str], pooling: str) -> Vectors:
         encoded = [self._tokenizer.encode(text).ids for text in texts]
         encoded = [ids if len(ids) <= _MAX_TOKENS else ids[: _MAX_TOKENS - 1] + ids[-1:] for ids in encoded]
         vectors: dict[int, Vectors] = {}
@@ -134,7 +159,7 @@ class _Model:
                 mask[row, : len(encoded[position])] = 1
             feed = {"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)}
             output = self._session.run(None, {name: feed[name] for name in self._inputs})[0]
-            pooled = output if output.ndim == 2 else np.einsum("btd,bt->bd", output, mask.astype(np.float32))
+            pooled = output if output.ndim == 2 else pool(output, mask, pooling)
             vectors.update(zip(batch, pooled, strict=True))
         return np.stack([vectors[position] for position in range(len(texts))])
 

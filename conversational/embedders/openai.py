@@ -7,11 +7,12 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from conversational.concurrency import ForkAware
-from conversational.embedders.base import Embedder
+from conversational.embedders.base import Embedder, as_rate_limit
 from conversational.errors import EmbeddingError, InvalidInputError
 
 if TYPE_CHECKING:
     from openai import OpenAI
+    from openai.types import CreateEmbeddingResponse
 
 _DEFAULT_MODEL = "text-embedding-3-small"
 _MAX_INPUTS = 2048
@@ -39,22 +40,35 @@ class OpenAIEmbedder(Embedder, ForkAware):
 
         if self._client is None:
             try:
-                self._client = openai.OpenAI(api_key=api_key(None), max_retries=1)
+                self._client = openai.OpenAI(api_key=api_key(None), max_retries=0)
             except InvalidInputError as error:
                 raise EmbeddingError(str(error)) from None
         vectors = []
         for batch in _requests(texts):
             timeout = _QUERY_SECONDS if query else _DOCUMENT_SECONDS
             try:
-                reply = self._client.embeddings.create(model=self._model, input=batch, timeout=timeout)
+                reply = self._create(batch, timeout)
             except openai.OpenAIError as error:
+                if limited := as_rate_limit(self.name, error):
+                    raise limited from None
                 # Its message can quote the key or the input.
                 raise EmbeddingError(
                     f"The embedder {self.name} failed with {type(error).__name__}. "
                     "Check OPENAI_API_KEY, OPENAI_BASE_URL and the model's name."
                 ) from None
-            vectors += [item.embedding for item in sorted(reply.data, key=lambda item: item.index)]
+            # Some compatible servers leave `index` out when it is 0.
+            vectors += [item.embedding for item in sorted(reply.data, key=lambda item: item.index or 0)]
         return vectors
+
+    def _create(self, texts: list[str], timeout: float) -> CreateEmbeddingResponse:
+        """One more try, at once. The client's own would sit out a rate limit's pause, with a turn waiting."""
+        import openai
+
+        assert self._client is not None
+        try:
+            return self._client.embeddings.create(model=self._model, input=texts, timeout=timeout)
+        except (openai.APIConnectionError, openai.InternalServerError):
+            return self._client.embeddings.create(model=self._model, input=texts, timeout=timeout)
 
 
 def api_key(base_url: str | None) -> str:

@@ -24,7 +24,7 @@ from conversational.graph.exchange import Exchange, Keyed, earlier_than, keyed, 
 from conversational.graph.overlay import Overlay
 from conversational.graph.threads import Marker
 from conversational.graph.turn import ActiveTurn, active_turn, as_memory, blank_report, resolve_ids
-from conversational.memory.base import Memory
+from conversational.memory.memory import Memory
 from conversational.options import OptionArgs, Options
 
 # Turns that fail or are interrupted never report back, so only so many are kept. One that is dropped recalls again.

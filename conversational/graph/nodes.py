@@ -14,7 +14,7 @@ from conversational.graph.exchange import Exchange, earlier_than, keyed, latest_
 from conversational.graph.overlay import RECALLED, Overlay, without_preface
 from conversational.graph.state import fields_of
 from conversational.graph.turn import ActiveTurn, as_memory, blank_report, resolve_ids
-from conversational.memory.base import Memory
+from conversational.memory.memory import Memory
 from conversational.messages import as_messages
 from conversational.options import OptionArgs, Options
 

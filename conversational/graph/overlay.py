@@ -50,7 +50,7 @@ class Overlay:
         self._anchor = next(iter(latest_request(supplied).values()), None) if anchored else None
         spoken = [message for message in supplied.values() if not isinstance(message, SystemMessage)]
         user_first = not spoken or isinstance(spoken[0], HumanMessage)
-        block = prompt.memory_block(recall.pinned, recall.relevant)
+        block = prompt.memory_block(recall)
         front = prompt.replayed(recall.history[: recall._older], user_first)
         late = prompt.replayed(recall.history[recall._older :])
         self._preface = block if placement == "user" and self._anchor else ""

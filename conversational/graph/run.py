@@ -20,7 +20,7 @@ from conversational.graph.overlay import Overlay, without_preface
 from conversational.graph.state import fields_of
 from conversational.graph.threads import Marker, next_branch
 from conversational.graph.turn import ActiveTurn, active_turn, blank_report, resolve_ids
-from conversational.memory.base import Memory
+from conversational.memory.memory import Memory
 from conversational.options import Options
 
 
@@ -87,7 +87,7 @@ class Run:
             placement = "none" if not agent.key else "exchange" if placement == "user" else placement
             in_list = keyed(list(in_list.values())[:-1])
         self._overlay = Overlay(recalled, placement, agent.key, in_list, anchored=not isinstance(agent, KeyedAgent))
-        if recalled.history or recalled.relevant or recalled.pinned:
+        if recalled.history or recalled.relevant or recalled.pinned or recalled.profile:
             # A node's cache key does not cover memory, so a cached answer could be another user's.
             self.graph = internals.altered(self.graph, cache=None)
 

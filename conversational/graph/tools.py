@@ -8,7 +8,7 @@ from langchain_core.tools import BaseTool, StructuredTool, ToolException
 
 from conversational.errors import InvalidInputError, SessionIdRequiredError
 from conversational.graph.turn import Ids, active_turn
-from conversational.memory.base import Memory, SimpleMemory
+from conversational.memory.memory import Memory, SimpleMemory
 from conversational.recall.prompt import HITS_TITLE, hit_lines
 
 _MAX_HITS = 20

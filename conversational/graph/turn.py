@@ -14,6 +14,7 @@ from langchain_core.messages import BaseMessage
 from langchain_core.runnables.config import var_child_runnable_config
 
 from conversational.backends import Backend, Location
+from conversational.clock import Clock, as_zone
 from conversational.errors import (
     EmbedderMismatchError,
     InvalidInputError,
@@ -22,16 +23,18 @@ from conversational.errors import (
     SessionIdRequiredError,
     SessionOwnerError,
     describe,
+    failures,
 )
 from conversational.graph.exchange import Keyed, latest_request
 from conversational.graph.internals import RUN_KEY
 from conversational.graph.state import fields_of
 from conversational.inputs import optional_id
-from conversational.memory.base import Memory, storing
-from conversational.memory.vector import VectorMemory
+from conversational.memory.memory import Memory, storing
+from conversational.memory.vector_memory import VectorMemory
 from conversational.messages import text_of
 from conversational.options import Options
 from conversational.recall.branches import Branch
+from conversational.recall.prompt import dates_of
 from conversational.records import Recall
 
 logger = logging.getLogger("conversational")
@@ -49,7 +52,7 @@ class Ids:
 def as_memory(memory: Memory | Location, options: Options) -> Memory:
     opened = memory if isinstance(memory, Memory) else VectorMemory(memory)
     if options.enabled:
-        opened._relevance.check()
+        opened._retriever.check()
     return opened
 
 
@@ -112,10 +115,15 @@ class ActiveTurn:
                 raise MemoryRecallError(f"Recall failed. {describe(error)}") from error
             logger.warning("Recall failed, so this turn runs without memory. %s", describe(error))
             recalled = Recall(errors=[describe(error)])
-        if recalled.errors and self.options.fail_on_recall_error:
+        if failures(recalled.errors) and self.options.fail_on_recall_error:
             raise MemoryRecallError(f"Recall was incomplete. {' '.join(recalled.errors)}")
         had = supplied.keys() - question.keys()  # An overridden `recall` may not heed `messages`.
-        self.recalled = replace(recalled, history=[message for message in recalled.history if message.id not in had])
+        zone = as_zone(self.options.timezone) if self.options.timezone else None
+        self.recalled = replace(
+            recalled,
+            history=[message for message in recalled.history if message.id not in had],
+            _dates=recalled._dates or dates_of(Clock(zone).now()),
+        )
         self.report |= {
             "history": [message.id for message in self.recalled.history],
             "relevant": [
@@ -124,6 +132,8 @@ class ActiveTurn:
             "tokens": recalled.tokens,
             "errors": list(recalled.errors),
         }
+        if self.options.profile:
+            self.report["profile"] = list(dict.fromkeys(hit.message.id for hit in recalled.profile))
         return self.recalled
 
     def store(self, question: Sequence[BaseMessage], reply: Sequence[BaseMessage]) -> None:

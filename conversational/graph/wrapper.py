@@ -25,7 +25,7 @@ from conversational.graph.internals import Graph, RunnableCallable
 from conversational.graph.run import Run
 from conversational.graph.steps import Call, RecallStep, StoreStep, agent_step
 from conversational.graph.turn import as_memory
-from conversational.memory.base import Memory
+from conversational.memory.memory import Memory
 from conversational.options import OptionArgs, Options
 
 

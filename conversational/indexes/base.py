@@ -11,6 +11,8 @@ from conversational.embedders.base import Vectors
 class Index(ABC):
     # False when this process must leave the index alone, and search exactly instead.
     usable = True
+    # The most passages that `nearest` can return.
+    most_results = 1 << 30
 
     @abstractmethod
     def held(self, space: str, session_ids: Sequence[str]) -> set[int]:

@@ -1,18 +1,18 @@
-"""Spend the token budget: on pins, the latest turn, the best hit, the rest of the window, then the other hits."""
+"""Spend the token budget: on pins, the latest turn, the best hit, the window, the other hits, and then the profile."""
 
 from __future__ import annotations
 
 import json
 import math
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage
 
 from conversational.messages import is_text, text_of
 from conversational.recall import prompt
 from conversational.recall.tokens import count_tokens, shorten
-from conversational.records import Dropped, Hit, Hits, Pin, Recall
+from conversational.records import Dates, Dropped, Hit, Hits, Pin, Recall
 
 OVER_BUDGET = "over the token budget"
 _SHORTENED = "shortened to fit the token budget"
@@ -22,6 +22,23 @@ _MESSAGE_TOKENS = 4
 _ATTACHMENT_TOKENS = 800
 # Less of a text than this is not worth showing.
 _LEAST_EXCERPT = 12
+# The most of a profile that goes to the end of the last session, or to the time asked about.
+_EPISODE_SHARE = 0.2
+_MISFITS_IN_A_ROW = 6
+
+
+@dataclass
+class Retrieved:
+    """What a search found for a turn, before the budget is applied.
+
+    `statements` are groups, the most wanted first, each to be shown whole or not at all. `episode` has the
+    messages that the profile shows because of when they were said, the most wanted first.
+    """
+
+    hits: list[Hit] = field(default_factory=list)
+    dropped: list[Dropped] = field(default_factory=list)
+    statements: Iterable[list[Hit]] = ()
+    episode: list[Hit] = field(default_factory=list)
 
 
 def _attachments(message: BaseMessage) -> int:
@@ -71,59 +88,65 @@ def _hit_cost(hit: Hit) -> int:
     return sum(count_tokens(line) + 1 for line in prompt.hit_lines([hit]))
 
 
-class _Purse:
-    def __init__(self, budget: int | None) -> None:
-        self.budget = math.inf if budget is None else budget
+class _Budget:
+    """The tokens of one turn. Each method pays for what fits, returns that, and notes the rest in `dropped`."""
+
+    def __init__(self, tokens: int | None, today: str) -> None:
+        self.total = math.inf if tokens is None else tokens
         self.spent = 0
         self.dropped: list[Dropped] = []
+        self._today = today
         self._titles: set[str] = set()
 
     @property
     def left(self) -> float:
-        return self.budget - self.spent
+        return self.total - self.spent
 
     def opening(self, title: str) -> int:
         """What the block's frame and this section's title would add."""
         if title in self._titles:
             return 0
-        frame = f"{prompt.OPEN}\n{prompt.PREAMBLE}\n{prompt.CLOSE}\n\n{prompt.ACKNOWLEDGEMENT}"
-        return count_tokens(title) + 1 + (0 if self._titles else count_tokens(frame) + 2 * _MESSAGE_TOKENS)
+        if self._titles:
+            return count_tokens(title) + 1
+        frame = f"{prompt.OPEN}\n{prompt.PREAMBLE}\n{self._today}\n{prompt.CLOSE}\n\n{prompt.ACKNOWLEDGEMENT}"
+        return count_tokens(title) + 1 + count_tokens(frame) + 2 * _MESSAGE_TOKENS
 
-    def _buy_line(self, title: str, cost: int) -> bool:
+    def pay(self, title: str, cost: int, limit: float = math.inf) -> bool:
+        """Pay for lines under a title, unless that takes the spending past the total or past `limit`."""
         cost += self.opening(title)
-        if cost > self.left:
+        if self.spent + cost > min(self.total, limit):
             return False
         self.spent += cost
         self._titles.add(title)
         return True
 
     def pin(self, pin: Pin) -> list[Pin]:
-        if self._buy_line(prompt.PINS_TITLE, count_tokens(prompt.pin_line(pin), self.left) + 1):
+        if self.pay(prompt.PINS_TITLE, count_tokens(prompt.pin_line(pin), self.left) + 1):
             return [pin]
         room = int(self.left - self.opening(prompt.PINS_TITLE)) // 2
         short = replace(pin, text=shorten(pin.text, room)) if room >= _LEAST_EXCERPT else None
-        if short and self._buy_line(prompt.PINS_TITLE, count_tokens(prompt.pin_line(short)) + 1):
+        if short and self.pay(prompt.PINS_TITLE, count_tokens(prompt.pin_line(short)) + 1):
             self.dropped.append(Dropped(pin.key, _SHORTENED, pin.text[:200]))
             return [short]
         self.dropped.append(Dropped(pin.key, OVER_BUDGET, pin.text[:200]))
         return []
 
     def hit(self, hit: Hit, cost: int, *, shrink: bool) -> list[Hit]:
-        if self._buy_line(prompt.HITS_TITLE, cost):
+        if self.pay(prompt.HITS_TITLE, cost):
             return [hit]
         if shrink:
             label = _hit_cost(replace(hit, excerpt=" ", partner=None))
             room = int(self.left) - self.opening(prompt.HITS_TITLE) - label
             for tokens in (room, room * 3 // 4) if room >= _LEAST_EXCERPT else ():  # Quoting can add some.
                 short = replace(hit, excerpt=shorten(hit.excerpt, tokens), partner=None)
-                if self._buy_line(prompt.HITS_TITLE, _hit_cost(short)):
+                if self.pay(prompt.HITS_TITLE, _hit_cost(short)):
                     self.dropped.append(Dropped(hit.message.id or "", _SHORTENED, hit.excerpt[:200]))
                     return [short]
         self.dropped.append(Dropped(hit.message.id or "", OVER_BUDGET, hit.excerpt[:200]))
         return []
 
     def turn(self, turn: Sequence[BaseMessage], cap: float, *, shrink: bool) -> list[BaseMessage]:
-        sizes = [_size(message, self.budget) for message in turn]
+        sizes = [_size(message, self.total) for message in turn]
         fixed = _fixed_cost(turn)
         fitting = _level(sizes, self.left - fixed)
         if fitting < cap and (not shrink or fitting < _LEAST_EXCERPT):
@@ -140,50 +163,103 @@ class _Purse:
             message if size <= cap else self._excerpt(message, int(cap))
             for message, size in zip(turn, sizes, strict=True)
         ]
-        shortened = sum(_size(new, self.budget) for new, size in zip(kept, sizes, strict=True) if size > cap)
+        shortened = sum(_size(new, self.total) for new, size in zip(kept, sizes, strict=True) if size > cap)
         self.spent += fixed + shortened + sum(size for size in sizes if size <= cap)
         return kept
 
     def _excerpt(self, message: BaseMessage, tokens: int) -> BaseMessage:
         self.dropped.append(Dropped(message.id or "", _SHORTENED, text_of(message)[:200]))
-        text = text_of(message) + " [attachment]" * bool(_attachments(message))
+        text = text_of(message) + (" [attachment]" if _attachments(message) else "")
         return message.model_copy(update={"content": shorten(text, tokens)})
 
     def drop(self, messages: Sequence[BaseMessage]) -> None:
         self.dropped += [Dropped(message.id or "", OVER_BUDGET, text_of(message)[:200]) for message in messages]
 
 
+class _ProfileBudget:
+    """The profile's share of what is left. Nothing is shown twice, in the profile or among the hits."""
+
+    def __init__(self, budget: _Budget, tokens: int, hits: Sequence[Hit]) -> None:
+        self._budget, self._start, self._tokens = budget, budget.spent, min(tokens, budget.left)
+        self._shown: dict[int, list[str]] = {}
+        self._line_heads: set[str] = set()
+        self.profile: list[Hit] = []
+        self._note([*hits, *(hit.partner for hit in hits if hit.partner)])
+
+    def episode(self, hits: Sequence[Hit]) -> None:
+        limit = self._start + _EPISODE_SHARE * self._tokens
+        for hit in hits:
+            if hit._seq not in self._shown and self._budget.pay(prompt.title_of(hit), _hit_cost(hit), limit):
+                self.profile.append(hit)
+                self._note([hit])
+
+    def statements(self, groups: Iterable[list[Hit]]) -> None:
+        misfits = 0
+        for group in groups:
+            if not (new := [hit for hit in group if not self._is_shown(hit)]):
+                continue
+            heads = {prompt.line_head(hit) for hit in new} - self._line_heads
+            cost = sum(count_tokens(head) + 1 for head in heads)
+            cost += sum(count_tokens(prompt.statement_text(hit)) for hit in new)
+            if self._budget.pay(prompt.PROFILE_TITLE, cost, self._start + self._tokens):
+                self.profile += new
+                self._line_heads |= heads
+                self._note(new)
+                misfits = 0
+            elif (misfits := misfits + 1) == _MISFITS_IN_A_ROW:
+                return
+
+    def _is_shown(self, hit: Hit) -> bool:
+        return any(hit.excerpt in excerpt for excerpt in self._shown.get(hit._seq, ()))
+
+    def _note(self, hits: Iterable[Hit]) -> None:
+        for hit in hits:
+            self._shown.setdefault(hit._seq, []).append(hit.excerpt)
+
+
 def fit(
-    pins: Sequence[Pin], turns: Sequence[list[BaseMessage]], older: int, hits: Sequence[Hit], budget: int | None
+    pins: Sequence[Pin],
+    turns: Sequence[list[BaseMessage]],
+    retrieved: Retrieved,
+    dates: Dates,
+    max_tokens: int | None,
+    profile_tokens: int,
 ) -> Recall:
-    """`turns` are oldest first; the first `older` of them come before the messages that the caller supplied."""
-    purse = _Purse(budget)
+    """`turns` are the window's, oldest first."""
+    budget = _Budget(max_tokens, dates.today)
     # Shortest first, so that one long pin cannot evict the rest.
-    pinned = [kept for pin in sorted(pins, key=lambda pin: len(pin.text)) for kept in purse.pin(pin)]
+    pinned = [kept for pin in sorted(pins, key=lambda pin: len(pin.text)) for kept in budget.pin(pin)]
 
-    priced = [(hit, _hit_cost(hit)) for hit in hits]
-    others = (
-        sum(map(_fixed_cost, turns)) + sum(cost for _, cost in priced) + purse.opening(prompt.HITS_TITLE) * bool(hits)
-    )
-    sizes = [_size(message, purse.budget) for turn in turns for message in turn]
-    cap = max(_level(sizes, purse.left - others), _fair_share(purse.budget))
+    priced = [(hit, _hit_cost(hit)) for hit in retrieved.hits]
+    others = sum(map(_fixed_cost, turns)) + sum(cost for _, cost in priced)
+    others += budget.opening(prompt.HITS_TITLE) if priced else 0
+    if dates.window:
+        others += count_tokens(dates.window) + 1 if priced else budget.opening(dates.window)
+    sizes = [_size(message, budget.total) for turn in turns for message in turn]
+    cap = max(_level(sizes, budget.left - others), _fair_share(budget.total))
 
-    kept = [purse.turn(turn, cap, shrink=True) for turn in turns[-1:]]
-    relevant = Hits(bought for hit, cost in priced[:1] for bought in purse.hit(hit, cost, shrink=True))
+    kept = [budget.turn(turn, cap, shrink=True) for turn in turns[-1:]]
+    relevant = Hits(bought for hit, cost in priced[:1] for bought in budget.hit(hit, cost, shrink=True))
+    if dates.window and not budget.pay(dates.window, 0):
+        dates = dates._replace(window="")
     for turn in reversed(turns[:-1]):
         if kept[-1]:
-            kept.append(purse.turn(turn, cap, shrink=False))
+            kept.append(budget.turn(turn, cap, shrink=False))
         else:
-            purse.drop(turn)  # A window has no holes.
+            budget.drop(turn)  # A window has no holes.
             kept.append([])
-    relevant += [bought for hit, cost in priced[1:] for bought in purse.hit(hit, cost, shrink=False)]
-    kept.reverse()
+    relevant += [bought for hit, cost in priced[1:] for bought in budget.hit(hit, cost, shrink=False)]
+
+    share = _ProfileBudget(budget, profile_tokens, relevant)
+    share.episode(retrieved.episode)
+    share.statements(retrieved.statements)
     return Recall(
-        history=[message for turn in kept for message in turn],
+        history=[message for turn in reversed(kept) for message in turn],
         relevant=relevant,
         pinned=sorted(pinned, key=lambda pin: (pin.user_id is None, pin.key)),
-        tokens=purse.spent,
-        max_tokens=budget,
-        dropped=purse.dropped,
-        _older=sum(map(len, kept[:older])),
+        tokens=budget.spent,
+        max_tokens=max_tokens,
+        dropped=budget.dropped + retrieved.dropped,
+        profile=Hits(prompt.in_time_order(share.profile)),
+        _dates=dates,
     )

@@ -1,4 +1,4 @@
-"""An array that grows at its end."""
+"""Kinds of arrays, and one that grows at its end."""
 
 from __future__ import annotations
 
@@ -7,8 +7,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
+Rows = NDArray[np.intp]
+Scores = NDArray[Any]
+Vectors = NDArray[np.float32]
+
 
 class Column:
+    """`values` is a view of a larger array, so that appending seldom copies."""
+
     def __init__(self, dtype: DTypeLike, *shape: int) -> None:
         self._room: NDArray[Any] = np.empty((0, *shape), dtype)
         self.values = self._room

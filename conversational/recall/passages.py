@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from conversational.records import Record
 
 Span = tuple[int, int]
 
-# Stored vectors are one per passage, so a change here needs a new `memory.spaces.LAYOUT`.
+# Stored vectors are one per passage, so a change here needs a new `memory.embedding.identity.LAYOUT`.
 PASSAGE_BYTES = 900
 _BREAKS = ("\n\n", "\n", ". ", "? ", "! ", "。", "; ", ", ", " ")
 
@@ -37,12 +39,9 @@ def _break_before(text: str, earliest: int, latest: int) -> int:
     return latest
 
 
-def embedded_texts(record: Record) -> list[str]:
-    """What is embedded for a record: each passage, behind the speaker's name if there is one."""
-    if not is_searchable(record):
-        return []
-    prefix = f"{record.name}: " if record.name else ""
-    return [prefix + record.text[start:end] for start, end in passage_spans(record.text)]
+def is_whole_text(record: Record, spans: Sequence[Span]) -> bool:
+    """Whether the spans are just one, which covers all of the record's text."""
+    return len(spans) == 1 and spans[0][1] - spans[0][0] == len(record.text.strip())
 
 
 def is_searchable(record: Record) -> bool:

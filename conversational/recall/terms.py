@@ -29,6 +29,12 @@ _ACKNOWLEDGING = STOP_WORDS | word_set(
     telling letting know sharing remember keep mind"""
 )
 
+_PLEASANT = _ACKNOWLEDGING | word_set(
+    """hi hello hey hiya morning afternoon evening night bye goodbye later see ya cheers ta thx ty k kk yep yeah yup
+    nope lol haha hahaha hmm oh ah wow ugh please pls sorry much lot really awesome brilliant lovely excellent amazing
+    helpful helps help sounds makes sense right alright done sorted works worked appreciate idea maybe well hope day"""
+)
+
 # Thai, Lao, Myanmar, Khmer, kana, Han and Hangul (which has spaces, but glues particles to its words).
 _UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af\uf900-\ufaff"
 _UNSPACED_RUN = re.compile(f"[{_UNSPACED}]+")
@@ -40,12 +46,17 @@ _ACCENTS = re.compile("[\u0300-\u036f\u0591-\u05c7\u064b-\u0655]")
 _LETTERS = str.maketrans({"ø": "o", "ł": "l", "đ": "d", "ı": "i", "æ": "ae", "œ": "oe"})
 _CODE_PARTS = re.compile(r"\d+|[^\W\d]{2,}")
 _MAX_WORD_CHARS = 64
+# Without its sign, "C++" or "F#" would be a mere letter.
+_SIGNED_NAME = re.compile(r"\b([A-Za-z])(\+\+|#)")
+_SIGNS = {"++": "plusplus", "#": "sharp"}
 
 _stemmers = threading.local()  # A stemmer is not safe to share between threads.
 
 
 def words_of(text: str) -> list[str]:
     """Lower-case words without accents. A run of an unspaced script becomes its pairs of characters."""
+    if "++" in text or "#" in text:
+        text = _SIGNED_NAME.sub(lambda found: found[1] + _SIGNS[found[2]], text)
     if text.isascii():
         return text.encode().lower().translate(_ASCII_SPACES).decode().split()
     folded = _ACCENTS.sub("", unicodedata.normalize("NFKD", text).casefold())
@@ -76,6 +87,15 @@ def terms_of(word: str) -> tuple[str, ...]:
 
 def is_acknowledgement(words: Sequence[str]) -> bool:
     return _ACKNOWLEDGING.issuperset(words)
+
+
+def terms_in(text: str) -> list[str]:
+    return [term for word in words_of(text) for term in terms_of(word)]
+
+
+def is_pleasantry(words: Sequence[str]) -> bool:
+    """A greeting, thanks or a reaction, with nothing else in it."""
+    return _PLEASANT.issuperset(words)
 
 
 def is_unspaced(text: str) -> bool:

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import re
+import time
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from uuid import uuid4
 
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage
 
+from conversational.clock import SITTING_GAP_SECONDS
 from conversational.messages import to_message, whole_pairs, wording
 from conversational.recall.budget import least_cost
 from conversational.records import Record
@@ -27,13 +30,14 @@ class Supplied:
     """The messages that the agent will have anyway. The user's messages at the end are the new ones."""
 
     def __init__(self, messages: Sequence[BaseMessage] = (), session_id: str = "") -> None:
-        self._session_id = session_id
+        self.session_id = session_id
         new = len(messages)
         while new and isinstance(messages[new - 1], HumanMessage):
             new -= 1
         # A message object makes up its own id. Sent again as a new question, it is a new message.
         self.made_up_ids = {message.id for message in messages[new:] if "id" not in message.model_fields_set}
         self.ids = {message.id for message in messages} - self.made_up_ids
+        self.question_has_ids = any(message.id and message.id in self.ids for message in messages[new:])
         self.question = [wording(message) for message in messages[new:]]
         self.wordings = Counter(wording(message) for message in messages[:new])
         first = next((message for message in messages if message.type != "system"), None)
@@ -41,15 +45,17 @@ class Supplied:
         self.opening_reply = first if isinstance(first, AIMessage) else None
 
     def has_id(self, record: Record) -> bool:
-        return record.session_id == self._session_id and record.id.partition(FORK_MARK)[0] in self.ids
+        return record.session_id == self.session_id and record.id.partition(FORK_MARK)[0] in self.ids
 
 
 @dataclass
 class Window:
+    """A session's last turns, as `recent_window` finds them."""
+
     # What memory adds, oldest first.
     turns: list[list[BaseMessage]] = field(default_factory=list)
-    # How many of those turns are older than one that the caller supplied.
-    older: int = 0
+    # The ids of those messages that are older than one that the caller supplied.
+    older: set[str | None] = field(default_factory=set)
     # Every record that the agent gets, from memory or from the caller.
     seqs: set[int] = field(default_factory=set)
     # The next turn back, if the budget cut the window short.
@@ -57,6 +63,15 @@ class Window:
     # The ids to store the new question under, if not its own: an earlier attempt's, or fresh ones.
     question_ids: list[str] = field(default_factory=list)
     last_turn: list[Record] = field(default_factory=list)
+    # The records of `seqs`, latest first.
+    records: list[Record] = field(default_factory=list)
+    # Whether the session has had at most one turn.
+    is_new_session: bool = False
+
+    @property
+    def is_in_mid_sitting(self) -> bool:
+        """Whether a conversation is under way, so that "continue" is about its last reply."""
+        return not self.is_new_session and any(time.time() - r.at < SITTING_GAP_SECONDS for r in self.last_turn)
 
 
 def turns_backwards(records: Sequence[Record], hidden: Collection[int] = ()) -> Iterator[list[Record]]:
@@ -106,12 +121,14 @@ def recent_window(
                 window.overflow = turn
                 break
             window.turns.append(missing)
-            window.older += passed_supplied
+            window.older.update(message.id for message in missing if passed_supplied)
         window.seqs.update(record.seq for record in turn)
+        window.records += reversed(turn)
         counted += sum(message.type != "tool" and not getattr(message, "tool_calls", None) for message in messages)
     if supplied.made_up_ids and not window.question_ids and any(r.id in supplied.made_up_ids for r in records):
         window.question_ids = [str(uuid4()) for _ in supplied.question]
     window.turns.reverse()
+    window.is_new_session = len(list(islice(turns_backwards(records, hidden), 2))) < 2
     return window
 
 

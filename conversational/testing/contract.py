@@ -12,7 +12,7 @@ from langchain_core.embeddings import DeterministicFakeEmbedding
 
 from conversational.backends.base import Backend, VectorStorage
 from conversational.errors import SessionOwnerError
-from conversational.memory.vector import VectorMemory
+from conversational.memory.vector_memory import VectorMemory
 from conversational.records import Pin, Record
 
 _LOOKALIKES = ["john_doe", "john-doe", "John", "john", "john ", "%", "a:b", "../x", "'; --", "约翰"]

@@ -13,13 +13,14 @@ from langchain_core.outputs import ChatGeneration, ChatGenerationChunk, ChatResu
 from pydantic import Field
 
 from conversational.messages import text_of
-from conversational.recall.terms import terms_of, words_of
+from conversational.recall.terms import terms_in
 
-_QUOTATION = re.compile(r'^- .*?: (".*")$', re.MULTILINE)
+_LINE_OF_QUOTATIONS = re.compile(r'^- .*?: ((?:\(asked )?".*")$', re.MULTILINE)
+_QUOTATION = re.compile(r'"(?:[^"\\]|\\.)*"')
 
 
 def _terms(text: str) -> set[str]:
-    return {term for word in words_of(text) for term in terms_of(word)}
+    return set(terms_in(text))
 
 
 def quote_prompt(messages: Sequence[BaseMessage]) -> str:
@@ -31,7 +32,10 @@ def quote_prompt(messages: Sequence[BaseMessage]) -> str:
         return "Noted."
     statements = []
     for text in (text_of(message) for message in earlier if not isinstance(message, AIMessage | ToolMessage)):
-        statements += [json.loads(found) for found in _QUOTATION.findall(text)] or [text]
+        lines = _LINE_OF_QUOTATIONS.findall(text)
+        statements += [json.loads(found, strict=False) for line in lines for found in _QUOTATION.findall(line)] or [
+            text
+        ]
     asked = _terms(text_of(last))
     related = [text for text in statements if "?" not in text and asked & _terms(text)]
     if not related:

@@ -7,13 +7,13 @@ import os
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
+from conversational.clock import at_offset
 from conversational.errors import InvalidInputError, StorageError
-from conversational.inputs import as_id, as_timestamp, optional_id, storable
-from conversational.messages import to_message, to_record
+from conversational.inputs import as_id, as_timestamp, offset_of, optional_id, storable
+from conversational.messages import Annotations, annotations_of, other_fields, to_message, to_record
 from conversational.recall.branches import Branch
 from conversational.records import Pin, Record
 
@@ -83,8 +83,9 @@ def _fields(entry: Entry) -> dict[str, Any]:
         return {"kind": "session", **entry._asdict()}
     if isinstance(entry, Pin):
         return {"kind": "pin", **vars(entry)}
-    fields = {"kind": "message", **entry._asdict(), "at": datetime.fromtimestamp(entry.at, UTC).isoformat()}
-    fields["extra"] = json.loads(entry.extra) if entry.extra else None
+    annotations = annotations_of(entry)
+    fields = {"kind": "message", **entry._asdict(), "at": at_offset(entry.at, annotations.offset).isoformat()}
+    fields["extra"] = other_fields(entry)
     return {key: value for key, value in fields.items() if key != "seq" and (value or key == "text")}
 
 
@@ -116,5 +117,7 @@ def parse_entry(fields: dict[str, Any]) -> Entry:
         except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
             pass
         else:
-            return to_record(message, record.session_id, record.turn_id, at, branch)
+            return to_record(
+                message, record.session_id, record.turn_id, at, branch, Annotations(offset_of(fields["at"]))
+            )
     raise InvalidInputError("This is not a session, a message or a pin as an export has them. Correct or remove it.")

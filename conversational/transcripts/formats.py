@@ -12,8 +12,8 @@ from typing import Any
 from langchain_core.messages import BaseMessage, messages_from_dict
 
 from conversational.errors import InvalidInputError
-from conversational.inputs import as_timestamp, optional_id
-from conversational.messages import as_message, to_record
+from conversational.inputs import as_timestamp, offset_of, optional_id
+from conversational.messages import Annotations, annotated, as_message, to_record
 from conversational.textfiles import open_text
 from conversational.transcripts.chatgpt import chatgpt_messages
 from conversational.transcripts.dump_format import FORMAT, Entry, Owner, check_header, parse_entry
@@ -44,6 +44,7 @@ def read_transcript(path: Path) -> Iterator[Entry]:
 @dataclass
 class _Thread:
     at: float | None = None
+    offset: int = 0
     digest: str = ""
     turn_id: str = ""
     role: str = ""
@@ -80,8 +81,8 @@ class _Reader:
         if user_id:
             yield Owner(session_id or "", user_id)
         thread = self._threads.setdefault(session_id or "", _Thread())
-        at = _take_time(fields)
-        thread.at = thread.at if at is None else at
+        if time_and_offset := _take_time(fields):
+            thread.at, thread.offset = time_and_offset
         message = _as_message(fields)
         record = to_record(message, session_id or "", "", self._now if thread.at is None else thread.at)
         # An id that depends on everything before it: loading a file again, even after it has grown, repeats nothing.
@@ -90,10 +91,11 @@ class _Reader:
         if not thread.turn_id or (record.role == "user" and thread.role in ("assistant", "tool")):
             thread.turn_id = hashlib.sha256(f"{session_id}:{thread.digest}".encode()).hexdigest()[:32]
         thread.role = record.role
+        record = annotated(record, Annotations(thread.offset))
         yield record._replace(id=record.id if message.id else thread.digest, turn_id=thread.turn_id)
 
 
-def _take_time(fields: dict[str, Any]) -> float | None:
+def _take_time(fields: dict[str, Any]) -> tuple[float, int] | None:
     key = next((key for key in _TIME_KEYS if fields.get(key) not in (None, "")), None)
     if key is None:
         fields.pop("at", None)
@@ -103,7 +105,7 @@ def _take_time(fields: dict[str, Any]) -> float | None:
         value = float(value)
     if isinstance(value, int | float) and _MILLISECONDS_FROM < value < 1e15:
         value /= 1000
-    return as_timestamp(value, repr(key))
+    return as_timestamp(value, repr(key)), offset_of(value)
 
 
 def _as_message(fields: dict[str, Any]) -> BaseMessage:

@@ -16,23 +16,28 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from conversational.recall.columns import Column
+from conversational.clock import SITTING_GAP_SECONDS
+from conversational.messages import annotations_of
+from conversational.recall.columns import Column, Rows
 from conversational.recall.passages import is_searchable, passage_spans
 from conversational.recall.terms import terms_of, word_set, words_of
 from conversational.records import Record
 
-Rows = NDArray[np.intp]
-
 # How many messages on each side count as a message's context.
 REACH = 3
 _UNINDEXED_TOKENS = 30_000
-_SITTING_GAP_SECONDS = 3 * 3600
 _FIRST_PERSON = word_set("i my me we our")
 _STATEMENT_END = re.compile(r"[.!。！](?:\s|$)|\n")
 _CORRECTS = re.compile(
     r"\W*((oh|oops|sorry|no|wait)\W+)*"
-    r"(actually|correction|i meant|scratch that|(make|change) (that|it)|my (mistake|bad)|no\W+wait|wait\W+no)\b",
+    r"(actually|correction|(?<=sorry )no|(?<=sorry, )no|i meant|scratch that|(make|change) (that|it)|"
+    r"my (mistake|bad)|no\W+wait|wait\W+no)\b",
     re.IGNORECASE,
+)
+# How a reply opens when the user has told it news, or something to keep in mind.
+_TAKES_NOTE = re.compile(
+    r"\b(?:congrat|noted|understood|in mind|i['’]?ll remember|from now on|good to know|letting me know|nice to meet|"
+    r"welcome to|happy birthday|condolences)"
 )
 _MAX_QUESTION_CHARS = 100
 _PASSAGES_BETWEEN_PAUSES = 24
@@ -40,6 +45,7 @@ _PASSAGES_BETWEEN_PAUSES = 24
 _TRAITS = {
     "seq": np.int64,
     "at": np.float64,
+    "offset": np.int32,
     "session": np.int32,
     "name": np.int32,
     "wording": np.int64,
@@ -49,6 +55,7 @@ _TRAITS = {
     "first_person": np.bool_,
     "bare_question": np.bool_,
     "corrects": np.bool_,
+    "takes_note": np.bool_,
 }
 
 
@@ -72,6 +79,8 @@ class Corpus:
     """A row is a searchable message. Its results depend only on the messages held, not on how they came and went."""
 
     def __init__(self) -> None:
+        # Rises with every change.
+        self.version = 0
         self.records: list[Record] = []
         self.vocabulary: dict[str, int] = {}
         self.names: dict[str, int] = {}
@@ -121,6 +130,7 @@ class Corpus:
             traits.append((
                 record.seq,
                 record.at,
+                annotations_of(record).offset,
                 self._sessions.setdefault(record.session_id, len(self._sessions)),
                 self.names.setdefault(record.name or "", len(self.names)) if named else -1,
                 hash((record.role, record.text)),
@@ -130,6 +140,7 @@ class Corpus:
                 first_person,
                 is_bare_question(record.text),
                 _CORRECTS.match(record.text, 0, 60) is not None,
+                record.role == "assistant" and _TAKES_NOTE.search(record.text[:100].lower()) is not None,
             ))  # fmt: skip
         for column, values in zip(self._columns.values(), zip(*traits, strict=True), strict=True):
             column.extend(values)
@@ -180,11 +191,13 @@ class Corpus:
 
     def _link(self) -> None:
         """Lay the sessions end to end on a line, with gaps between them, so that neighbours are a step apart."""
+        self.version += 1
+        self._by_seq = np.argsort(self["seq"], kind="stable")
         order = np.argsort(self["session"], kind="stable")
         sessions, times = self["session"][order], self["at"][order]
         new_session, new_sitting = np.ones(len(self), bool), np.ones(len(self), bool)
         new_session[1:] = sessions[1:] != sessions[:-1]
-        new_sitting[1:] = new_session[1:] | (np.abs(times[1:] - times[:-1]) > _SITTING_GAP_SECONDS)
+        new_sitting[1:] = new_session[1:] | (np.abs(times[1:] - times[:-1]) > SITTING_GAP_SECONDS)
         self.place, self.sitting = np.empty_like(order), np.empty_like(order)
         self.place[order] = np.arange(len(self)) + REACH * np.cumsum(new_session)
         self.sitting[order] = np.cumsum(new_sitting) - 1
@@ -195,9 +208,18 @@ class Corpus:
         self.neighbourhood_length = np.convolve(line, np.ones(2 * REACH + 1, np.float32), "valid")
         self.sitting_length = np.bincount(self.sitting, self["length"])
 
+    def session_ids(self) -> list[str]:
+        present = set(np.unique(self["session"]).tolist())
+        return [name for name, number in self._sessions.items() if number in present]
+
     def rows_of(self, seqs: Iterable[int]) -> Rows:
         """In the order given, passing over records that have no row."""
         return np.array([row for row in map(self.row_of.get, seqs) if row is not None], np.intp)
+
+    def rows_at(self, seqs: NDArray[Any]) -> Rows:
+        """The rows of an array of `seq`s, all of which have one."""
+        rows: Rows = self._by_seq[self["seq"].searchsorted(seqs, sorter=self._by_seq)]
+        return rows
 
     def neighbours(self, rows: Rows, steps: Sequence[int]) -> Rows:
         """The rows so many steps from each of `rows` in its own session, or -1."""

@@ -6,12 +6,10 @@ import math
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from conversational.recall.ranker.corpus import REACH, Corpus, Rows
+from conversational.recall.columns import Rows, Scores
+from conversational.recall.ranker.corpus import REACH, Corpus
 from conversational.recall.ranker.query import Query
-
-Scores = NDArray[Any]
 
 _K1, _B = 1.2, 0.75
 _STEPS = np.arange(-REACH, REACH + 1)

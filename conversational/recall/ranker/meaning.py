@@ -12,12 +12,10 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from conversational.recall.ranker.corpus import Corpus, Rows
-from conversational.recall.ranker.keywords import Scores
+from conversational.recall.columns import Rows, Scores, Vectors
+from conversational.recall.ranker.corpus import Corpus
 from conversational.recall.ranker.query import CONTEXT_WEIGHT
 from conversational.records import Record
-
-Vectors = NDArray[np.float32]
 
 _SAMPLE = 192
 # A few messages have no mean to speak of: it is shrunk as if this many neutral ones were among them.
@@ -31,6 +29,8 @@ class VectorSource(Protocol):
 
 
 class Meaning:
+    """`asked` has the query's vector, then that of its `subject` if it has one. It is empty without an embedder."""
+
     def __init__(
         self, corpus: Corpus, source: VectorSource, asked: Sequence[Vectors], context: Sequence[Record]
     ) -> None:
@@ -44,6 +44,13 @@ class Meaning:
 
     def _fetch(self, rows: Rows) -> Vectors:
         return self._source.fetch(self._corpus["seq"][rows].tolist(), self._corpus["passages"][rows].tolist())
+
+    def cosine_of(self, row: int) -> float | None:
+        """The plain cosine of one message's first passage, if both have their vectors."""
+        if self._own is None:
+            return None
+        vector = self._fetch(np.array([row]))[0]
+        return float(np.clip(vector @ self._own, -1, 1)) if vector.any() else None
 
     def measure(self, rows: Rows) -> None:
         self._size = size = len(rows)

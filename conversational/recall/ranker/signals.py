@@ -9,22 +9,27 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from conversational.recall.ranker.corpus import REACH, Corpus, Rows
-from conversational.recall.ranker.keywords import Matches, Scores
+from conversational.recall.columns import Rows, Scores, Vectors
+from conversational.recall.ranker.corpus import REACH, Corpus
+from conversational.recall.ranker.keywords import Matches
 from conversational.recall.ranker.meaning import Meaning, VectorSource
 from conversational.recall.ranker.query import Query
 from conversational.recall.ranker.weights import RULES, WEIGHTS
+from conversational.recall.statements.relevance import Relevance
 
+# A query is vague if its best match has at most so many of its terms, and precise from so many on.
+_VAGUE_TERMS, _PRECISE_TERMS = 2, 3
 _POOL = 100
 _WIDENED = 10
 _BARRED = np.float32(100)
 _FEEDBACK = 5
+_STATEMENTS = 30
 _DAY = 86400.0
 AROUND = [step for step in range(-REACH, REACH + 1) if step]
 
 
 class Nearest(VectorSource, Protocol):
-    def nearest(self, vector: NDArray[np.float32], count: int) -> Sequence[int]:
+    def nearest(self, vector: Vectors, count: int) -> Sequence[int]:
         """The `seq`s of the nearest `count` passages, nearest first."""
 
 
@@ -39,6 +44,8 @@ class Pool:
     coverage: Scores
     starts: Rows
     passage_scores: Scores
+    # The row in `Statements` of each candidate's most relevant statement, or -1.
+    statement: Rows
 
     def best_passage(self, candidate: int) -> int:
         end = self.starts[candidate + 1] if candidate + 1 < len(self.starts) else None
@@ -51,27 +58,36 @@ def weigh(signals: dict[str, Scores]) -> Scores:
     return total
 
 
+class WordSignals:
+    """The signals that need no vector, for every message. They are measured while the query is being embedded."""
+
+    def __init__(self, corpus: Corpus, query: Query, hidden: NDArray[np.bool_]) -> None:
+        self.hidden = hidden
+        self.matches = Matches(corpus, query)
+        self.signals = _text_signals(corpus, query, self.matches)
+        self.scores = weigh(self.signals)
+
+
 def measure(
     corpus: Corpus,
     query: Query,
-    asked: Sequence[NDArray[np.float32]],
+    words: WordSignals,
+    meaning: Meaning,
+    relevance: Relevance,
     vectors: Nearest,
-    hidden: NDArray[np.bool_],
     limit: int,
 ) -> Pool:
-    """Every index takes this one path. It only names its nearest passages, and the pool's are then scored exactly.
-
-    `asked` has the query's vector, then that of its `subject` if it has one. It is empty without an embedder.
-    """
-    matches = Matches(corpus, query)
-    everywhere = _text_signals(corpus, query, matches)
-    base = weigh(everywhere)
+    """Every index takes this one path. It only names its nearest passages, and the pool's are then scored exactly."""
+    matches, everywhere, base, hidden = words.matches, words.signals, words.scores, words.hidden
     size = max(_POOL, 6 * limit)
     chosen = np.zeros(len(corpus), bool)
     chosen[_top(base - _BARRED * (hidden | corpus.repeated.values), size)] = True
     chosen[_top(everywhere["keywords"] + everywhere["literal"] - _BARRED * hidden, size // 4)] = True
 
-    meaning = Meaning(corpus, vectors, asked, query.context)
+    best_statement = _best_statements(corpus, query, relevance)
+    relevant = np.append(relevance.score, -_BARRED)[best_statement]
+    chosen[_top(relevant, min(_STATEMENTS, int((best_statement >= 0).sum())))] = True
+
     if meaning.query is not None:
         seqs = vectors.nearest(meaning.query, size + min(int(hidden.sum()), 1000))
         near = corpus.rows_of(seqs)
@@ -91,10 +107,40 @@ def measure(
     # Until a message has its vector, its keywords stand in for it.
     signals["meaning"] = np.where(meaning.known, meaning.score, 3 * coverage)
     signals["nearby_meaning"] = of_neighbours(corpus, rows, signals["meaning"], AROUND).max(axis=1)
+    signals |= _statement_signals(relevance, best_statement[rows])
     scores = base[rows] + weigh({name: signals[name] for name in ("meaning", "nearby_meaning")})
+    # What a query needs by inference matters the less, the more of its own words some message has.
+    matched_terms = float(coverage.max(initial=0)) * len(query.terms)
+    by_inference = float(np.interp(matched_terms, (_VAGUE_TERMS, _PRECISE_TERMS), (1, 0))) if query.is_personal else 0.0
+    scores += by_inference * weigh({name: signals[name] for name in ("topic", "inference")})
     signals["feedback"] = meaning.likeness_to(_top(scores, _FEEDBACK))
     scores += weigh({"feedback": signals["feedback"]})
-    return Pool(rows, signals, scores, meaning, coverage, starts, shares + meaning.by_passage)
+    return Pool(rows, signals, scores, meaning, coverage, starts, shares + meaning.by_passage, best_statement[rows])
+
+
+def _best_statements(corpus: Corpus, query: Query, relevance: Relevance) -> Rows:
+    """For each message, its statement that bears most on the query, or -1."""
+    best = np.full(len(corpus), -1, np.intp)
+    if query.asks_assistant:
+        return best
+    order = np.argsort(relevance.score, kind="stable")
+    order = order[relevance.visible[order]]
+    best[relevance.messages[order]] = order
+    if len(corpus.names) > 1:  # Between named people, neither is "the user".
+        best[corpus["name"] >= 0] = -1
+    return best
+
+
+def _statement_signals(relevance: Relevance, statement: Rows) -> dict[str, Scores]:
+    def of_candidates(values: Scores) -> Scores:
+        return np.append(values, 0)[statement]
+
+    return {
+        "statement_meaning": of_candidates(relevance.similarity),
+        "inference": of_candidates(relevance.inference * relevance.lasts),
+        "lasting": of_candidates(relevance.lasts),
+        "topic": of_candidates(relevance.topic * relevance.lasts),
+    }
 
 
 def of_neighbours(corpus: Corpus, rows: Rows, values: Scores, steps: Sequence[int]) -> Scores:
@@ -118,7 +164,7 @@ def _text_signals(corpus: Corpus, query: Query, matches: Matches) -> dict[str, S
         "sitting_keywords": _of_best(matches.in_sitting()),
         "literal": matches.literals(),
         "speaker": speaker,
-        "date": _closeness(corpus["at"], query) if query.periods else nothing,
+        "date": _closeness(corpus, query) if query.periods else nothing,
         # Between named people, neither is "the user".
         "by_user": nothing if query.asks_assistant else corpus["by_user"] & (corpus["name"] < 0),
         "first_person": nothing if query.asks_assistant else corpus["first_person"],
@@ -126,11 +172,12 @@ def _text_signals(corpus: Corpus, query: Query, matches: Matches) -> dict[str, S
     }
 
 
-def _closeness(times: Scores, query: Query) -> Scores:
+def _closeness(corpus: Corpus, query: Query) -> Scores:
     """1 inside a period, and fading outside it: slowly afterwards, since people tell of things days later."""
-    closeness = np.zeros(len(times), np.float32)
-    for start, end in query.periods:
-        days = np.maximum(times - end.timestamp(), 0) / 5 + np.maximum(start.timestamp() - times, 0) / 1.5
+    closeness, times = np.zeros(len(corpus), np.float32), query.clock.local_times(corpus["at"], corpus["offset"])
+    for period in query.periods:
+        start, end = map(query.clock.comparable, period)
+        days = np.maximum(times - end, 0) / 5 + np.maximum(start - times, 0) / 1.5
         np.maximum(closeness, np.exp(-days / _DAY), out=closeness)
     return closeness
 
@@ -141,8 +188,8 @@ def _of_best(scores: Scores) -> Scores:
 
 def _top(scores: Scores, count: int) -> Rows:
     """The positions of the highest scores; among equals, the latest."""
-    if len(scores) <= count:
-        return np.arange(len(scores))
+    if len(scores) <= count or not count:
+        return np.arange(min(len(scores), count))
     bar = np.sort(scores)[-count]  # Quicker than partitioning, when many scores are equal.
     above = np.flatnonzero(scores > bar)
     return np.concatenate([above, np.flatnonzero(scores == bar)[len(above) - count :]])

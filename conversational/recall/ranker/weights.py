@@ -14,8 +14,10 @@ WEIGHTS = {
     "first_person": 1.0,
 }
 
-# Set by hand, for cases of live chat that the public conversations hardly have.
+# For cases of live chat that the public conversations hardly have. The last two were chosen on lives.
 RULES = {
     "literal": 6.0,
     "bare_question": -1.5,
+    "topic": 5.0,
+    "inference": 20.0,
 }

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
-from datetime import UTC, date, datetime
+from datetime import date, datetime
 from typing import Any, NoReturn, Self
 from uuid import UUID, uuid4
 
@@ -17,17 +17,19 @@ from langchain_core.messages import BaseMessage
 
 from conversational import display
 from conversational.backends import Backend, Location, open_backend
+from conversational.clock import Clock, as_zone, at_offset
 from conversational.concurrency import in_thread
-from conversational.errors import InvalidInputError, MemoryRecallError, StorageError, describe
-from conversational.inputs import UNSET, as_count, as_id, as_timestamp, filter_id, optional_id, storable
+from conversational.errors import InvalidInputError, MemoryRecallError, StorageError, describe, failures
+from conversational.inputs import UNSET, as_count, as_id, as_timestamp, filter_id, offset_of, optional_id, storable
 from conversational.memory import erasure, transfer
+from conversational.memory.cache import Scope, ScopeCache
 from conversational.memory.progress import Progress
-from conversational.memory.relevance import NoRelevance
-from conversational.memory.scopes import Scope, ScopeCache
-from conversational.messages import MAX_TEXT_CHARS, as_messages, to_message, to_record
+from conversational.memory.retriever import ProfileOnlyRetriever, Request, Retriever
+from conversational.messages import MAX_TEXT_CHARS, Annotations, annotations_of, as_messages, to_message, to_record
 from conversational.options import Options
 from conversational.recall.branches import Branch
-from conversational.recall.budget import OVER_BUDGET, fit
+from conversational.recall.budget import OVER_BUDGET, Retrieved, fit
+from conversational.recall.prompt import dates_of
 from conversational.recall.window import FORK_MARK, Supplied, recent_window
 from conversational.records import Dropped, Hit, Recall, Record, Session, Turn
 
@@ -48,7 +50,7 @@ class Memory:
     """
 
     _backend: Backend | None = None
-    _relevance = NoRelevance()
+    _retriever: Retriever = ProfileOnlyRetriever()
 
     def __init__(self, location: Location = None, *, max_messages: int | None = None, cache_mb: int = 256) -> None:
         self._max_messages = None if max_messages is None else as_count(max_messages, "max_messages", least=1)
@@ -63,7 +65,8 @@ class Memory:
         wrapped = storing.get()[0] == session
         branch = storing.get()[1] if wrapped else None
         turn_id = uuid4().hex
-        records = [to_record(message, session, turn_id, when, str(branch or "")) for message in as_messages(messages)]
+        annotations = Annotations(offset_of(at))
+        records = [to_record(m, session, turn_id, when, str(branch or ""), annotations) for m in as_messages(messages)]
         if not records:
             raise InvalidInputError("messages is empty. Pass at least one message.")
         if branch:
@@ -76,7 +79,7 @@ class Memory:
             earlier = (record for record in self._log.read(session) if record.id == records[-1].id)
             turn_id, when = next(((record.turn_id, record.at) for record in earlier), (turn_id, when))
         return Turn(
-            turn_id, session, user, datetime.fromtimestamp(when, UTC), [to_message(record) for record in stored]
+            turn_id, session, user, at_offset(when, annotations.offset), [to_message(record) for record in stored]
         )
 
     def recall(self, query: str, *, session_id: Id, user_id: Id | None = None, **options: Any) -> Recall:
@@ -91,21 +94,35 @@ class Memory:
         if not chosen.enabled:
             return Recall()
         supplied = Supplied(messages, session)
-        request = self._relevance.request(query, chosen.long_term_messages, chosen.min_similarity)
+        zone = as_zone(chosen.timezone) if chosen.timezone else None
+        search = self._retriever.start(
+            Request(query, chosen.long_term_messages, chosen.min_similarity, chosen.profile_tokens, zone)
+        )
         with self._scope(session, user, claim=True) as scope:
             hidden = scope.lineage.abandoned(session, branch)
             records = scope.sessions.get(session, [])
             window = recent_window(records, chosen.short_term_messages, chosen.max_context_tokens, hidden, supplied)
-            hits, dropped = self._relevance.recall(scope, request, window, hidden, supplied)
-        if request.errors and chosen.fail_on_recall_error:
-            raise MemoryRecallError(" ".join(request.errors))
+            clock = Clock(zone, scope.latest_offset)
+            if search:
+                search.prepare(scope, hidden, window, supplied)
         pins = self._log.pins(session_id=session, user_id=user)
         # A session's pin overrides its user's pin of the same key.
         pins = list({pin.key: pin for pin in sorted(pins, key=lambda pin: pin.user_id is None)}.values())
-        recall = fit(pins, window.turns, window.older, hits, chosen.max_context_tokens)
-        overflow = [Dropped(record.id, OVER_BUDGET, record.text[:200]) for record in window.overflow]
-        dropped = recall.dropped + overflow + dropped
-        return replace(recall, dropped=dropped, errors=request.errors, _question_ids=window.question_ids)
+        days = [
+            clock.local(r.at, annotations_of(r).offset).date() for r in reversed(window.records) if r.role != "tool"
+        ]
+        retrieved, errors = Retrieved(), []
+        if search:
+            search.wait(for_turn=True)
+            with self._scopes.again(scope):
+                retrieved, errors = search.for_turn(), search.errors
+        if failures(errors) and chosen.fail_on_recall_error:
+            raise MemoryRecallError(" ".join(errors))
+        retrieved.dropped[:0] = [Dropped(record.id, OVER_BUDGET, record.text[:200]) for record in window.overflow]
+        dates = dates_of(clock.now(), days)
+        recall = fit(pins, window.turns, retrieved, dates, chosen.max_context_tokens, chosen.profile_tokens)
+        older = sum(message.id in window.older for message in recall.history)
+        return replace(recall, errors=errors, _older=older, _question_ids=window.question_ids)
 
     def search(
         self,
@@ -159,7 +176,7 @@ class Memory:
     def copy_session(self, source: Id, target: Id) -> int:
         """Fork a session, with its pins and its owner, into a new one. Returns the number of messages."""
         originals, copies = transfer.copy(self._log, as_id(source, "source"), as_id(target, "target"))
-        self._relevance.copied(originals, copies)
+        self._retriever.copied(originals, copies)
         return len(copies)
 
     def pin(self, key: str, text: str, *, session_id: Id | None = None, user_id: Id | None = None) -> None:
@@ -215,11 +232,11 @@ class Memory:
 
     def reindex(self, *, progress: Progress | None = None) -> int:
         """Rebuild all vectors with this embedder, and return the number of messages. Resumes if interrupted."""
-        return self._relevance.reindex(self._log, progress)
+        return self._retriever.reindex(self._log, progress)
 
     def flush(self) -> bool:
         """Wait for pending embeddings. False means that the embedder is failing; they are retried later."""
-        return self._backend is None or self._relevance.flush(self._backend)
+        return self._backend is None or self._retriever.flush(self._backend)
 
     def close(self) -> None:
         """Flush, and release the storage. Text is durable as soon as `add` returns, so skipping this loses none."""
@@ -227,7 +244,7 @@ class Memory:
             backend, self._backend = self._backend, None
             self._scopes.evict()
             try:
-                self._relevance.close(backend)
+                self._retriever.close()
             finally:
                 backend.close()
 
@@ -297,7 +314,7 @@ class Memory:
     def _scope(self, session: str | None, user: str | None, *, claim: bool = False) -> Iterator[Scope]:
         """The user's records, or else the session's, up to date and locked. `claim` enforces who owns the session."""
         log = self._log
-        with self._scopes.use((None, user) if user else (session, None), self._relevance.new_scope) as scope:
+        with self._scopes.use((None, user) if user else (session, None)) as scope:
             summaries = log.sessions(user_id=user) if user else log.sessions(session_id=session)
             if claim and session and not user:
                 Backend.check_owner(summaries[0].user_id if summaries else None, None)
@@ -315,7 +332,7 @@ class Memory:
         stored = self._log.append(
             session, user, [record for record in records if first_of_each_id.pop(record.id, None)]
         )
-        self._relevance.stored(stored)
+        self._retriever.stored(stored, user)
         if self._max_messages is not None and stored:
             try:
                 self._trim(session, user, self._max_messages)
@@ -324,7 +341,7 @@ class Memory:
         return stored
 
     def _append_in_bulk(self, session: str, user: str | None, records: Sequence[Record]) -> list[Record]:
-        self._relevance.keep_pace()
+        self._retriever.keep_pace()
         return self._append(session, user, records)
 
     def _trim(self, session: str, user: str | None, limit: int) -> None:
@@ -332,7 +349,7 @@ class Memory:
             if oldest := erasure.oldest_turns(scope.sessions.get(session, []), limit):
                 self._log.delete({session: [record.seq for record in oldest]})
                 scope.remove(oldest)
-        self._relevance.erased([record.seq for record in oldest])
+        self._retriever.erased([record.seq for record in oldest])
 
     def _erase(self, doomed: dict[str, erasure.Doomed], pins_of_user: str | None) -> int:
         log = self._log
@@ -340,7 +357,7 @@ class Memory:
         for pin in log.pins(user_id=pins_of_user) if pins_of_user else ():
             log.set_pin(pin.key, None, user_id=pins_of_user)
         self._scopes.evict([key for name, item in doomed.items() for key in ((name, None), (None, item.owner))])
-        self._relevance.erased([seq for item in doomed.values() for seq in item.seqs])
+        self._retriever.erased([seq for item in doomed.values() for seq in item.seqs])
         log.scrub()
         return count
 

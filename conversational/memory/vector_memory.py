@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -11,13 +12,16 @@ from langchain_core.embeddings import Embeddings
 from conversational.backends import Backend, Location, VectorStorage
 from conversational.errors import InvalidInputError
 from conversational.inputs import as_count, as_fraction
-from conversational.memory.base import Id, Memory
-from conversational.memory.scopes import ScopeCache
+from conversational.memory.cache import ScopeCache
+from conversational.memory.memory import Id, Memory
+from conversational.memory.retriever import Request
+from conversational.recall.budget import fit
 from conversational.recall.tokens import count_tokens
-from conversational.records import Hit, Record
+from conversational.recall.window import Supplied, Window
+from conversational.records import Dates, Hit, Record
 
 if TYPE_CHECKING:
-    from conversational.memory.hybrid import HybridRelevance
+    from conversational.memory.search import Search
 
 
 class VectorMemory(Memory):
@@ -28,7 +32,7 @@ class VectorMemory(Memory):
         embedder: "local", "local:<hub id or folder>", "openai", "openai:<model>", a LangChain `Embeddings`,
             or None for keywords only.
         index: "exact", "chroma" (beside the file), a Chroma server's URL, a Chroma client, or "pgvector".
-        related_cosine: The raw cosine that maps to a similarity of 0.5.
+        related_cosine: The raw cosine that maps to a similarity of 0.5. By default it is measured for the embedder.
         max_messages: Per session. The oldest whole turns are deleted when the session is added to.
         cache_mb: About how much RAM recently used sessions may hold.
     """
@@ -46,15 +50,13 @@ class VectorMemory(Memory):
         # Imported here, so that importing the package does not import NumPy.
         from conversational.embedders import open_embedder
         from conversational.indexes import check_index, open_index
-        from conversational.memory.hybrid import HybridRelevance
-        from conversational.memory.spaces import VectorShelf
-        from conversational.memory.vectorizer import Vectorizer
+        from conversational.memory.embedding.identity import InProcessVectors
+        from conversational.memory.embedding.vectorizer import Vectorizer
+        from conversational.memory.hybrid import HybridRetriever
 
         model = open_embedder(embedder)
         check_index(index)
-        if related_cosine is None:
-            related_cosine = model.related_cosine if model else 0.5
-        if as_fraction(related_cosine, "related_cosine") in (0, 1):
+        if related_cosine is not None and as_fraction(related_cosine, "related_cosine") in (0, 1):
             raise InvalidInputError("related_cosine must lie between 0 and 1. Try 0.3, or 0.5 for the plain cosine.")
         super().__init__(location, max_messages=max_messages, cache_mb=cache_mb)
         log, vectorizer = self._log, None
@@ -64,13 +66,16 @@ class VectorMemory(Memory):
             except BaseException:
                 log.close()
                 raise
-            storage = log if isinstance(log, VectorStorage) else VectorShelf(max(self._cache_bytes, 64 << 20))
+            storage = log if isinstance(log, VectorStorage) else InProcessVectors(max(self._cache_bytes, 64 << 20))
             vectorizer = Vectorizer(
-                storage, model, outside, transient=location is None or not isinstance(log, VectorStorage)
+                storage,
+                model,
+                outside,
+                related_cosine,
+                transient=location is None or not isinstance(log, VectorStorage),
             )
-        self._relevance = self._hybrid = HybridRelevance(vectorizer, related_cosine)
-        if vectorizer:
-            vectorizer.backlog.when_idle = partial(_prepare_scopes, log, self._scopes, self._hybrid)
+            vectorizer.worker.when_idle = partial(_prepare_scopes, log, self._scopes)
+        self._retriever = HybridRetriever(vectorizer)
 
     def search(
         self,
@@ -87,18 +92,36 @@ class VectorMemory(Memory):
         hit's `cosine` is None.
         """
         session, user = self._ids(session_id, user_id)
-        request = self._hybrid.request(query, as_count(limit, "limit"), as_fraction(min_similarity, "min_similarity"))
+        request = Request(query, as_count(limit, "limit"), as_fraction(min_similarity, "min_similarity"))
+        with self._searching(request, session, user) as search:
+            return search.for_search()
+
+    def _profile(self, session_id: Id | None, user_id: Id | None, tokens: int) -> list[Hit]:
+        """The statements that matter whatever is asked. Unlike `recall`, this claims no session."""
+        session, user = self._ids(session_id, user_id)
+        with self._searching(Request("", 0, 0, tokens), session, user or self._owner(session or "")) as search:
+            return fit([], [], search.for_turn(), Dates(""), None, tokens).profile
+
+    @contextmanager
+    def _searching(self, request: Request, session: str | None, user: str | None) -> Iterator[Search]:
+        """A search that is ready to rank, with its scope locked."""
+        search = self._retriever.start(request)
+        assert search is not None
         with self._scope(session, user, claim=bool(session and user and self.count(session))) as scope:
-            return self._hybrid.search(scope, request)
+            search.prepare(scope, scope.lineage.abandoned(), Window(), Supplied())
+        search.wait(for_turn=False)
+        with self._scopes.again(scope):
+            yield search
 
 
-def _prepare_scopes(log: Backend, scopes: ScopeCache, relevance: HybridRelevance, records: Sequence[Record]) -> None:
+def _prepare_scopes(log: Backend, scopes: ScopeCache, records: Sequence[Record]) -> None:
     """Between turns, take what was just stored into the cache, so that the next turn need not."""
     for session in log.sessions(session_id=records[-1].session_id):
         user = session.user_id
         with scopes.if_idle((None, user) if user else (session.session_id, None)) as scope:
             if scope:
                 scope.refresh(log, log.sessions(user_id=user) if user else log.sessions(session_id=session.session_id))
-                relevance.prepare(scope)
+                if scope.index:
+                    scope.index.catch_up()
                 for record in records[-2:]:
                     count_tokens(record.text, stop_above=4000)

@@ -15,13 +15,14 @@ import numpy as np
 
 from conversational.backends.base import VectorStorage
 from conversational.embedders.base import Embedder, Vectors
-from conversational.errors import EmbedderMismatchError
+from conversational.errors import EmbedderMismatchError, EmbeddingError
 
-# Stands for how text is cut into passages and how their vectors are packed. Vectors of another layout are recomputed.
+# Stands for how text is cut up, and how its vectors are packed. Vectors of another layout are recomputed.
+# A record has its passages' vectors and then its statements'. Those that are missing at the end are added.
 LAYOUT = 1
 BATCH = 500
 
-_PROBE = "On Tuesday 4 March, the quick brown fox asked where the library was."
+PROBE = "On Tuesday 4 March, the quick brown fox asked where the library was."
 _SAME_MODEL_COSINE = 0.99
 
 
@@ -38,6 +39,10 @@ class Space:
     def name(self) -> str:
         return f"{self.id}-{LAYOUT}"
 
+    @property
+    def probe_vector(self) -> Vectors:
+        return np.frombuffer(base64.b64decode(self.probe or ""), "<f4")
+
     def dumps(self) -> str:
         return json.dumps(asdict(self))
 
@@ -48,6 +53,8 @@ def _parsed(text: str) -> Space:
 
 
 class Spaces:
+    """A space is the set of vectors that one embedder made. This keeps another embedder's out of it."""
+
     def __init__(self, storage: VectorStorage, embedder: Embedder) -> None:
         self.storage, self.embedder = storage, embedder
         self.current: Space | None = None
@@ -61,41 +68,71 @@ class Spaces:
         """The stored space, once it is known to be this embedder's; None if there are no vectors yet."""
         space = self.stored()
         if space is not None and space != self.current:
-            if not self.is_mine(space):
+            if not self.is_mine(space) and not self._is_mine_without_model_files(space):
                 raise self._mismatch(space)
+            if space.probe is not None and len(space.probe_vector) != space.dimensions:
+                # One faulty vector set its size, and nothing of the right size could be stored in it.
+                space = self.describe(len(space.probe_vector))
+                self.storage.set_setting("embedder", space.dumps())
             self.current = space
         return space
 
-    def require(self, dimensions: int) -> Space:
-        """The space for vectors of this size, recorded if they are the first."""
+    def require(self, *sizes: int) -> Space:
+        """The space for new vectors of these sizes, recorded if they are the first.
+
+        An odd size is checked against the probe's. It takes both to set a space's size, or to dispute it.
+        """
         if self.current is None and self.confirm() is None:
-            self.storage.setting("embedder", self.describe(dimensions).dumps())
+            if {*sizes} != {len(self.probe())} and {*sizes} != {len(self.probe(again=True))}:
+                raise self._wrong_size()
+            self.storage.setting("embedder", self.describe(sizes[0]).dumps())
             self.confirm()
         assert self.current is not None
-        if self.current.dimensions != dimensions:
-            raise self._mismatch(self.current)
+        if {*sizes} != {self.current.dimensions}:
+            if {*sizes} == {len(self.probe(again=True))}:
+                raise self._mismatch(self.current)
+            raise self._wrong_size()
         return self.current
+
+    def stacked(self, space: Space, vectors: Sequence[Vectors]) -> Vectors:
+        if any(len(vector) != space.dimensions for vector in vectors):
+            raise self._wrong_size()
+        return np.stack(vectors)
 
     def describe(self, dimensions: int) -> Space:
         probe = None if self.embedder.named_exactly else base64.b64encode(pack(self.probe())).decode()
         return Space(uuid4().hex[:12], self.embedder.name, dimensions, probe)
 
-    def probe(self) -> Vectors:
-        if self._probe is None:
-            self._probe = self.embedder.embed([_PROBE])[0]
+    def probe(self, *, again: bool = False) -> Vectors:
+        if self._probe is None or again:
+            self._probe = self.embedder.embed([PROBE])[0]
         return self._probe
 
     def is_symmetric(self) -> bool:
         if self.embedder.symmetric is None:
-            as_query = self.embedder.embed([_PROBE], query=True)[0]
+            as_query = self.embedder.embed([PROBE], query=True)[0]
             self.embedder.symmetric = as_query.shape == self.probe().shape and float(as_query @ self.probe()) > 0.9999
         return self.embedder.symmetric
 
     def is_mine(self, space: Space) -> bool:
         if space.probe is None:
             return space.embedder == self.embedder.name
-        theirs = np.frombuffer(base64.b64decode(space.probe), "<f4")
-        return theirs.shape == self.probe().shape and float(theirs @ self.probe()) > _SAME_MODEL_COSINE
+        return _same_model(space.probe_vector, self.probe()) or _same_model(space.probe_vector, self.probe(again=True))
+
+    def _is_mine_without_model_files(self, space: Space) -> bool:
+        """Format 1 pooled every local model by the mean, with no prefix. Its vectors go on so until a reindex."""
+        if space.probe is None or not self.embedder.use_model_files(False):
+            return False
+        if self.is_mine(space):
+            return True
+        self.embedder.use_model_files(True)
+        self._probe = None
+        return False
+
+    def _wrong_size(self) -> EmbeddingError:
+        return EmbeddingError(
+            f"The embedder {self.embedder.name} returned a vector of the wrong size. Check its server."
+        )
 
     def _mismatch(self, space: Space) -> EmbedderMismatchError:
         return EmbedderMismatchError(
@@ -116,11 +153,15 @@ class Spaces:
         self.storage.write_vectors(space.name, {seq: pack(passages) for seq, passages in vectors.items()})
 
 
+def _same_model(first: Vectors, second: Vectors) -> bool:
+    return first.shape == second.shape and float(first @ second) > _SAME_MODEL_COSINE
+
+
 def pack(vectors: Vectors) -> bytes:
     return vectors.astype("<f4", copy=False).tobytes()
 
 
-class VectorShelf(VectorStorage):
+class InProcessVectors(VectorStorage):
     """Holds the vectors of a backend that keeps none, and drops the oldest beyond `max_bytes`."""
 
     def __init__(self, max_bytes: int) -> None:

@@ -4,21 +4,40 @@ from __future__ import annotations
 
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Protocol
 
 from conversational.backends.base import Backend
 from conversational.concurrency import ForkAware
+from conversational.messages import annotations_of
 from conversational.recall.branches import Lineage
 from conversational.records import Record, Session
 
 ScopeKey = tuple[str | None, str | None]
 
 
-class Scope:
-    """The records of one session, or of all of one user's."""
+class ScopeIndex(Protocol):
+    """What is derived from a scope's records in order to search them."""
 
-    def __init__(self) -> None:
+    @property
+    def nbytes(self) -> int: ...
+
+    def add(self, records: Sequence[Record]) -> None: ...
+
+    def remove(self, seqs: Collection[int]) -> None: ...
+
+    def catch_up(self) -> None: ...
+
+
+class Scope:
+    """The records of one session, or of all of one user's. `owner` is that user, or else that session."""
+
+    def __init__(self, owner: str) -> None:
+        self.owner = owner
+        # Reading history needs no index, so it is attached by the first search.
+        self.index: ScopeIndex | None = None
+        self._latest: Record | None = None
         self.lock = threading.RLock()
         self.sessions: dict[str, list[Record]] = {}
         self.lineage = Lineage()
@@ -26,7 +45,16 @@ class Scope:
 
     @property
     def nbytes(self) -> int:
-        return self._record_bytes + 2000
+        return self._record_bytes + 2000 + (self.index.nbytes if self.index else 0)
+
+    @property
+    def latest_offset(self) -> int:
+        """The offset from UTC of the latest message, which is taken for the present one's."""
+        return annotations_of(self._latest).offset if self._latest else 0
+
+    def attach(self, index: ScopeIndex) -> None:
+        index.add(sorted(record for records in self.sessions.values() for record in records))
+        self.index = index
 
     def refresh(self, backend: Backend, summaries: Sequence[Session]) -> None:
         """Seqs only rise and are never used again, so a count and the last seq tell exactly what has changed."""
@@ -55,6 +83,9 @@ class Scope:
             self.sessions.setdefault(record.session_id, []).append(record)
         self.lineage.add(records)
         self._record_bytes += _weight(records)
+        self._latest = max([*records, self._latest or records[0]], key=_time)
+        if self.index:
+            self.index.add(records)
 
     def remove(self, records: Collection[Record]) -> None:
         seqs = {record.seq for record in records}
@@ -66,6 +97,14 @@ class Scope:
         for kept in self.sessions.values():
             self.lineage.add(kept)
         self._record_bytes -= _weight(records)
+        if self._latest and self._latest.seq in seqs:
+            self._latest = max((record for kept in self.sessions.values() for record in kept), key=_time, default=None)
+        if self.index:
+            self.index.remove(seqs)
+
+
+def _time(record: Record) -> tuple[float, int]:
+    return record.at, record.seq
 
 
 def _weight(records: Collection[Record]) -> int:
@@ -85,11 +124,11 @@ class ScopeCache(ForkAware):
         self.nbytes = 0
 
     @contextmanager
-    def use(self, key: ScopeKey, make: Callable[[], Scope]) -> Iterator[Scope]:
+    def use(self, key: ScopeKey) -> Iterator[Scope]:
         """Only this scope is locked, so loading a large one delays no other."""
         with self._lock:
             if key not in self._scopes:
-                self._scopes[key] = (make(), 0)
+                self._scopes[key] = (Scope(key[1] or key[0] or ""), 0)
             self._scopes.move_to_end(key)
             scope = self._scopes[key][0]
         with scope.lock:
@@ -101,6 +140,14 @@ class ScopeCache(ForkAware):
                 raise
             finally:
                 self._account(key, scope)
+
+    @contextmanager
+    def again(self, scope: Scope) -> Iterator[None]:
+        """Lock a scope that `use` gave a moment ago, even if it has been dropped since."""
+        with scope.lock:
+            yield
+        for key in ((scope.owner, None), (None, scope.owner)):
+            self._account(key, scope)
 
     @contextmanager
     def if_idle(self, key: ScopeKey) -> Iterator[Scope | None]:
