@@ -28,7 +28,7 @@ from conversational.recall.statements.table import Statements
 from conversational.records import Record
 
 # The other rules apply to vague queries, which these sets hardly have.
-FIXED = ("literal", "bare_question")
+FIXED = ("literal", "bare_question", "instruction")
 RIDGE = 2e-3
 # Only one set has a user and an assistant, so the other two say nothing about this weight.
 # When that set is left out, it keeps its released value.

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from conversational.graph.templates import recall_prompt
     from conversational.graph.tools import memory_tools
     from conversational.graph.turn import current_recall
-    from conversational.graph.wrapper import with_memory
+    from conversational.graph.wrap.graph import with_memory
     from conversational.memory.memory import Memory, SimpleMemory
     from conversational.memory.vector_memory import VectorMemory
     from conversational.records import Hit, Pin, Recall, Record, Session, Turn
@@ -41,7 +41,7 @@ _MODULES = {
     "graph.templates": "recall_prompt",
     "graph.tools": "memory_tools",
     "graph.turn": "current_recall",
-    "graph.wrapper": "with_memory",
+    "graph.wrap.graph": "with_memory",
     "memory.memory": "Memory SimpleMemory",
     "memory.vector_memory": "VectorMemory",
     "records": "Hit Pin Recall Record Session Turn",

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import time
+from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta, timezone, tzinfo
 from typing import Any
 from zoneinfo import ZoneInfo, available_timezones
@@ -39,9 +40,10 @@ class Clock:
 
     zone: tzinfo | None = None
     offset: int = 0
+    present: float = field(default_factory=time.time)
 
     def now(self) -> datetime:
-        return self.local(datetime.now(UTC).timestamp(), self.offset)
+        return self.local(self.present, self.offset)
 
     def local(self, timestamp: float, offset: int) -> datetime:
         return datetime.fromtimestamp(timestamp, self.zone) if self.zone else at_offset(timestamp, offset)

@@ -54,6 +54,17 @@ def in_background(work: Callable[[], T], *, inline: bool = False) -> Future[T]:
     return outcome
 
 
+def off_loop(work: Callable[[], T]) -> T:
+    """Do brief setup that touches files. Some servers raise if that happens on their event loop's own thread."""
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        is_on_loop = False
+    else:
+        is_on_loop = True
+    return in_background(work).result() if is_on_loop else work()
+
+
 def within(seconds: float, work: Callable[[], T]) -> T:
     """Run a call that has no timeout of its own. Past the deadline it is abandoned, and `TimeoutError` raised."""
     return in_background(work).result(seconds)

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import traceback
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from langchain_core.messages import BaseMessage
 
-# How the one entry of `Recall.errors` begins that is no failure, and so never raises.
-STILL_EMBEDDING = "Vectors are still being made."
+# How the entries of `Recall.errors` begin that no retry would mend, and that therefore never raise.
+STILL_EMBEDDING, NOT_READABLE = "Vectors are still being made.", "Some stored data cannot be read:"
+_MOST_CAUSES = 5
 
 
 class ConversationalError(Exception):
@@ -68,4 +70,27 @@ def describe(error: BaseException) -> str:
 
 def failures(errors: Sequence[str]) -> list[str]:
     """Those of a recall's errors that `fail_on_recall_error` raises for."""
-    return [error for error in errors if not error.startswith(STILL_EMBEDDING)]
+    return [error for error in errors if not error.startswith((STILL_EMBEDDING, NOT_READABLE))]
+
+
+def with_frames(error: BaseException) -> str:
+    """`describe`, and where the error and its causes were raised. No source line is shown: it could hold text."""
+    lines = [describe(error)]
+    cause: BaseException | None = error
+    for _ in range(_MOST_CAUSES):
+        if cause is None:
+            break
+        if cause is not error:
+            lines.append(f"caused by {type(cause).__name__}")
+        for frame, number in traceback.walk_tb(cause.__traceback__):
+            lines.append(f'  File "{frame.f_code.co_filename}", line {number}, in {frame.f_code.co_name}')
+        cause = cause.__cause__
+    return "\n".join(lines)
+
+
+def unsupported_langgraph() -> ConversationalError:
+    return ConversationalError(
+        "with_memory relies on private parts of LangGraph and LangChain, which the installed versions have changed. "
+        "Use MemoryMiddleware, or the MemoryRecall and MemoryStore nodes, which need only the public API; "
+        "or upgrade conversational."
+    )

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import base64
 import json
+import logging
+import re
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 from uuid import uuid4
 
@@ -22,10 +25,15 @@ from langchain_core.messages import (
 
 from conversational.errors import InvalidInputError
 from conversational.inputs import as_id, storable
-from conversational.records import Record
+from conversational.metadata import Metadata
+from conversational.records import UNREADABLE, Record
 
 MAX_TEXT_CHARS = 5_000_000
 MAX_EXTRA_CHARS = 64_000_000
+MAX_DEPTH = 500
+
+logger = logging.getLogger("conversational")
+_decode_start = json.JSONDecoder().raw_decode
 
 _CLASSES: dict[str, type[BaseMessage]] = {
     "user": HumanMessage,
@@ -35,6 +43,9 @@ _CLASSES: dict[str, type[BaseMessage]] = {
     "function": FunctionMessage,
     "chat": ChatMessage,
 }
+# Some chat templates supply the opening tag themselves, so that the reply has only the closing one.
+_REASONING = re.compile(r"\s*<(think|thinking|reasoning)>.*?(?:</\1>\s*|\Z)|[^<`]*</think>\s*", re.S | re.I)
+_BYTES_KEY = "__bytes__"
 _EXPECTED = "Use LangChain messages, (role, text) pairs, or dicts with 'role' and 'content'."
 
 # The key of a record's `extra` that is ours, and not one of the message's fields. It comes first when it is there.
@@ -46,12 +57,18 @@ class Annotations(NamedTuple):
     """What is kept with a message besides its own fields. `offset` is that of its time from UTC, in seconds."""
 
     offset: int = 0
+    metadata: Metadata | None = None
+    edited: bool = False
+
+
+_NO_ANNOTATIONS = Annotations()
 
 
 def annotations_of(record: Record) -> Annotations:
-    if not record.extra.startswith(_OWN_START):
-        return Annotations()
-    return Annotations(**json.JSONDecoder().raw_decode(record.extra, len(_OWN_START))[0])
+    if record.extra.startswith(_OWN_START):
+        with suppress(ValueError, TypeError):
+            return Annotations(**_decode_start(record.extra, len(_OWN_START))[0])
+    return _NO_ANNOTATIONS
 
 
 def listed(value: Any) -> list[Any]:
@@ -95,9 +112,18 @@ def role_of(message: BaseMessage) -> str:
 def text_of(message: BaseMessage) -> str:
     """The words alone: no images, files or reasoning."""
     if isinstance(message.content, str):
-        return message.content
-    parts = (block if isinstance(block, str) else block["text"] for block in message.content if is_text(block))
-    return "\n".join(parts)
+        text = message.content
+    else:
+        text = "\n".join(
+            block if isinstance(block, str) else block["text"] for block in message.content if is_text(block)
+        )
+    return without_reasoning(text) if isinstance(message, AIMessage) else text
+
+
+def without_reasoning(reply: str) -> str:
+    """Open models write their reasoning at the start of the reply, between tags."""
+    found = _REASONING.match(reply) if "<" in reply else None
+    return reply[found.end() :] if found else reply
 
 
 def is_text(block: str | dict[str, Any]) -> bool:
@@ -158,8 +184,12 @@ def to_record(
         rest.pop("name", None)
     try:
         extra = json.dumps(rest, default=_plain, skipkeys=True, separators=(",", ":")) if rest else ""
+        if len(extra) > 2 * MAX_DEPTH and _is_too_deep(extra, json.loads(extra)):
+            raise RecursionError
     except (ValueError, RecursionError):
-        raise InvalidInputError("A message's metadata is circular or nested too deeply. Flatten it.") from None
+        raise InvalidInputError(
+            f"A message's metadata is circular, or nested more than {MAX_DEPTH} levels deep. Flatten it."
+        ) from None
     if len(text) > MAX_TEXT_CHARS or len(extra) > MAX_EXTRA_CHARS:
         raise InvalidInputError(
             f"A message is too large: the limits are {MAX_TEXT_CHARS:,} characters of text and "
@@ -171,15 +201,67 @@ def to_record(
 
 
 def to_message(record: Record) -> BaseMessage:
-    fields = {"content": record.text, "name": record.name, **other_fields(record)}
-    return _CLASSES[record.role](id=record.id, **fields)
+    """This never fails. At worst, the message comes back with its text alone."""
+    kind = _CLASSES.get(record.role, ChatMessage)
+    fields = {"id": record.id, "content": record.text, "name": record.name, **other_fields(record, with_bytes=True)}
+    try:
+        return kind(**fields)
+    except (ValueError, TypeError, LookupError, AttributeError):
+        # Providers and reducers set fields after the message is made, and some would not have passed its checks.
+        if not isinstance(fields["content"], str | list):
+            fields["content"] = record.text
+        required: dict[str, Any] = {"tool": {"tool_call_id": ""}, "chat": {"role": "chat"}}.get(record.role, {})
+        return kind.model_construct(**required | fields)
 
 
-def other_fields(record: Record) -> dict[str, Any]:
+def other_fields(record: Record, *, with_bytes: bool = False) -> dict[str, Any]:
     """The message's fields that the record has no column for."""
-    fields: dict[str, Any] = json.loads(record.extra) if record.extra else {}
+    if not record.extra:
+        return {}
+    try:
+        fields = dict(
+            json.loads(record.extra, object_hook=_with_bytes if with_bytes and _BYTES_KEY in record.extra else None)
+        )
+        if _is_too_deep(record.extra, fields):
+            raise RecursionError
+    except (ValueError, TypeError, RecursionError):
+        logger.warning("The attachments and metadata of stored message number %d cannot be read.", record.seq)
+        return {}
     fields.pop(_OWN_KEY, None)
     return fields
+
+
+def readable(record: Record) -> Record:
+    """A stored record as recall should see it. Format 1 kept a reply's reasoning in its text."""
+    if record.role not in _CLASSES:
+        return record._replace(role=UNREADABLE)
+    if record.role == "assistant" and "<" in record.text and without_reasoning(record.text) != record.text:
+        message, place = to_message(record), (record.session_id, record.turn_id, record.at, record.branch)
+        return to_record(message, *place, annotations_of(record))._replace(seq=record.seq)
+    return record
+
+
+def _is_too_deep(encoded: str, value: Any) -> bool:
+    if encoded.count("{") + encoded.count("[") <= MAX_DEPTH:
+        return False
+    level = [value]
+    for _ in range(MAX_DEPTH):
+        containers = [item.values() if isinstance(item, dict) else item for item in level]
+        level = [item for items in containers for item in items if isinstance(item, dict | list)]
+    return bool(level)
+
+
+def with_text(record: Record, text: str) -> Record:
+    """An edited record. Its attachments and tool calls stay; other fields may repeat the old text, and go."""
+    old = to_message(record)
+    blocks = [] if isinstance(old.content, str) or record.role != "user" else old.content
+    attachments = [block for block in blocks if not is_text(block)]
+    kept = {
+        name: value for name, value in old if name in ("id", "name", "role", "tool_calls", "tool_call_id", "status")
+    }
+    new = type(old)(content=[{"type": "text", "text": text}, *attachments] if attachments else text, **kept)
+    place = (record.session_id, record.turn_id, record.at, record.branch)
+    return to_record(new, *place, annotations_of(record)._replace(edited=True))._replace(seq=record.seq)
 
 
 def annotated(record: Record, annotations: Annotations) -> Record:
@@ -191,6 +273,10 @@ def annotated(record: Record, annotations: Annotations) -> Record:
     return record._replace(extra=json.dumps(fields, separators=(",", ":")) if fields else "")
 
 
+def _with_bytes(value: dict[str, Any]) -> Any:
+    return base64.b64decode(value[_BYTES_KEY]) if value.keys() == {_BYTES_KEY} else value
+
+
 def _is_default(key: str, value: object) -> bool:
     if key in ("content", "artifact"):
         return value is None
@@ -200,7 +286,7 @@ def _is_default(key: str, value: object) -> bool:
 def _plain(value: Any) -> Any:
     """A JSON form for the objects that tools and providers attach to messages."""
     if isinstance(value, bytes):
-        return base64.b64encode(value).decode()
+        return {_BYTES_KEY: base64.b64encode(value).decode()}
     if isinstance(value, set | frozenset):
         return list(value)
     return value.model_dump() if hasattr(value, "model_dump") and not isinstance(value, type) else str(value)

@@ -2,17 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, fields, replace
+from datetime import tzinfo
 from typing import Any, Literal, TypedDict, get_args
 
 from conversational.clock import as_zone
 from conversational.errors import InvalidInputError
-from conversational.inputs import as_count, as_fraction, suggestion
+from conversational.inputs import as_count, as_fraction, as_id, suggestion
+from conversational.metadata import as_metadata, as_where, narrowed_where
 
-Placement = Literal["exchange", "user", "system", "none"]
+Placement = Literal["exchange", "user", "system", "inline", "none"]
 
 DEFAULT_PROFILE_TOKENS = 1200
+
+_SWITCHES = (
+    "fail_on_recall_error", "fail_on_store_error", "store_tool_messages", "enabled", "trim_thread", "store",
+    "store_unfinished",
+)  # fmt: skip
+_FOR_ONE_CALL = ("enabled", "store", "timezone", "metadata", "where")
 
 
 class OptionArgs(TypedDict, total=False):
@@ -32,6 +40,12 @@ class OptionArgs(TypedDict, total=False):
     output_key: str | None
     history_key: str | None
     enabled: bool
+    trim_thread: bool
+    trusted_callers: Collection[str]
+    store: bool
+    store_unfinished: bool
+    metadata: Mapping[str, Any] | None
+    where: Mapping[str, Any] | None
 
 
 @dataclass(frozen=True)
@@ -52,6 +66,12 @@ class Options:
     output_key: str | None = None
     history_key: str | None = None
     enabled: bool = True
+    trim_thread: bool = False
+    trusted_callers: Collection[str] = ()
+    store: bool = True
+    store_unfinished: bool = False
+    metadata: Mapping[str, Any] | None = None
+    where: Mapping[str, Any] | None = None
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> Options:
@@ -70,7 +90,10 @@ class Options:
         for name in ("short_term_messages", "max_context_tokens"):
             if getattr(self, name) is not None:
                 as_count(getattr(self, name), name)
-        for name in ("fail_on_recall_error", "fail_on_store_error", "store_tool_messages", "enabled"):
+        object.__setattr__(self, "trusted_callers", _as_identities(self.trusted_callers))
+        object.__setattr__(self, "metadata", as_metadata(self.metadata))
+        object.__setattr__(self, "where", as_where(self.where))
+        for name in _SWITCHES:
             if not isinstance(getattr(self, name), bool):
                 raise InvalidInputError(f"{name} must be True or False.")
         for name in ("input_key", "output_key", "history_key"):
@@ -79,6 +102,35 @@ class Options:
         if self.placement not in get_args(Placement):
             raise InvalidInputError(f"That is no placement. {suggestion(str(self.placement), get_args(Placement))}")
 
+    def narrowed(self, given: object) -> Options:
+        """With one call's `memory_options`. A client may control those, so they cannot widen anything."""
+        if given is None:
+            return self
+        if not isinstance(given, Mapping) or any(name not in _FOR_ONE_CALL for name in given):
+            raise InvalidInputError(
+                f"memory_options must be a dict with no keys but {', '.join(_FOR_ONE_CALL)}. "
+                "Set other options where the agent is wrapped."
+            )
+        asked, own = Options(**given), self.metadata or {}
+        if any(own.get(key, value) != value for key, value in (asked.metadata or {}).items()):
+            raise InvalidInputError("memory_options cannot replace a key of the wrap's metadata. Use another key.")
+        return replace(
+            self,
+            enabled=self.enabled and asked.enabled,
+            store=self.store and asked.store,
+            timezone=asked.timezone or self.timezone,
+            metadata={**(asked.metadata or {}), **own},
+            where=narrowed_where(self.where, asked.where),
+        )
+
+    def changes_from(self, wrap: Options) -> dict[str, Any]:
+        """The `memory_options` that narrow `wrap` to these."""
+        return {name: getattr(self, name) for name in _FOR_ONE_CALL if getattr(self, name) != getattr(wrap, name)}
+
+    @property
+    def zone(self) -> tzinfo | None:
+        return as_zone(self.timezone) if self.timezone else None
+
     @property
     def profile_tokens(self) -> int:
         return DEFAULT_PROFILE_TOKENS if self.profile is True else int(self.profile)
@@ -86,8 +138,16 @@ class Options:
     def for_recall(self) -> dict[str, Any]:
         """The options that `Memory.recall` acts on. Those that are off by default are left out unless they are on."""
         names = ["short_term_messages", "long_term_messages", "min_similarity", "max_context_tokens"]
-        names += [name for name in ("profile", "timezone") if getattr(self, name)]
+        names += [name for name in ("profile", "timezone", "where") if getattr(self, name)]
         return {name: getattr(self, name) for name in names}
+
+
+def _as_identities(value: object) -> tuple[str, ...]:
+    if value is None or isinstance(value, str):
+        value = [] if value is None else [value]
+    if not isinstance(value, Collection) or isinstance(value, Mapping):
+        raise InvalidInputError("trusted_callers must be a list of identities, such as ['my-backend'].")
+    return tuple(as_id(identity, "An identity in trusted_callers") for identity in value)
 
 
 OPTION_NAMES = tuple(option.name for option in fields(Options))

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 from uuid import uuid4
 
 from conversational import display
@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from langchain_core.messages import BaseMessage
 
 
+# The role of a record that could not be read.
+UNREADABLE = "unreadable"
 # Some values of `Hit.reason`.
 STATEMENT, LAST_SESSION, FROM_THAT_TIME = "statement", "end of the last session", "date"
 
@@ -42,13 +44,18 @@ class Record(NamedTuple):
 
 @dataclass(frozen=True)
 class Session:
-    """A session's summary. `last_seq` is the highest `seq` among its records, or 0 if it has none."""
+    """A session's summary. `last_seq` is the highest `seq` among its records, or 0 if it has none.
+
+    `edits` and `note_writes` count the calls of a backend's optional `replace_record` and `write_note` on it.
+    """
 
     session_id: str
     user_id: str | None
     messages: int
     updated_at: datetime
     last_seq: int
+    edits: int = field(default=0, repr=False)
+    note_writes: int = field(default=0, repr=False)
 
 
 @dataclass(frozen=True)
@@ -90,6 +97,9 @@ class Hit:
     reason: str = ""
     partner: Hit | None = None
     _seq: int = field(default=0, repr=False, compare=False)
+    metadata: dict[str, Any] = field(default_factory=dict)
+    # For a note, the sessions and `seq`s of the messages that it was made from.
+    _sources: Sequence[tuple[str, int]] = field(default=(), repr=False, compare=False)
 
     def __post_init__(self) -> None:
         if not self.excerpt:
@@ -144,10 +154,6 @@ class Recall:
     errors: list[str] = field(default_factory=list)
     profile: list[Hit] = field(default_factory=list)
     _dates: Dates | None = field(default=None, repr=False, compare=False)
-    # How many of `history` are older than the messages that the caller supplied.
-    _older: int = field(default=0, repr=False, compare=False)
-    # The ids to store this turn's question under, if not its own.
-    _question_ids: list[str] = field(default_factory=list, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         pinned: object = self.pinned

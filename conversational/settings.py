@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import json
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -97,9 +99,28 @@ def _is_near_miss(key: str) -> bool:
     )
 
 
-def _value(key: str, node: Any) -> Any:
+def _scalar(key: str, node: Any) -> Any:
     if node.id != "scalar":
         raise InvalidInputError(f"{key} takes a single value.")
+    return node
+
+
+def _typed(key: str, node: Any) -> Any:
+    """A value of `metadata` or `where`. In quotes it is a string, whatever it looks like."""
+    if node.id == "sequence" and key == "where":
+        return [_typed("A list in where", item) for item in node.value]
+    text = _scalar(key, node).value
+    if not node.style and re.fullmatch(r"true|false|-?(0|[1-9]\d*)(\.\d+)?", text, re.IGNORECASE):
+        return json.loads(text.lower())
+    return text
+
+
+def _value(key: str, node: Any) -> Any:
+    if key == "trusted_callers" and node.id != "mapping":
+        return [_scalar(key, item).value for item in (node.value if node.id == "sequence" else [node])]
+    if key in ("metadata", "where") and node.id == "mapping":
+        return {_scalar(key, name).value: _typed(key, value) for name, value in node.value}
+    node = _scalar(key, node)
     text = node.value.strip()
     if key == "placement":
         return text.lower()

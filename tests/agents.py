@@ -5,6 +5,7 @@ import warnings
 from dataclasses import dataclass, field
 from typing import Annotated, TypedDict
 
+from deepagents import create_deep_agent
 from helpers import call, echo, weather
 from langchain.agents import create_agent
 from langchain.agents.middleware import (
@@ -17,16 +18,18 @@ from langchain.agents.structured_output import ToolStrategy
 from langchain_core.messages import (
     AIMessage,
     AnyMessage,
+    HumanMessage,
     convert_to_messages,
     convert_to_openai_messages,
     trim_messages,
 )
 from langgraph.channels.transcript import TranscriptChannel
 from langgraph.func import entrypoint, task
-from langgraph.graph import START, MessagesState, StateGraph, add_messages
-from langgraph.prebuilt import create_react_agent
+from langgraph.graph import END, START, MessagesState, StateGraph, add_messages
+from langgraph.prebuilt import ToolNode, create_react_agent
 from langgraph.types import Command, Send, interrupt
 from langgraph_supervisor import create_supervisor
+from langgraph_swarm import create_handoff_tool, create_swarm
 from pydantic import BaseModel
 
 from conversational.testing import StandInModel
@@ -51,7 +54,7 @@ def line(schema, saver, *nodes, compile=(), **schemas):
 
 def plain(model):
     """The same stand-in, for graphs that have no tools."""
-    model.reply = lambda messages: f"Re: {messages[-1].text[-30:]}"
+    model.reply = lambda messages: f"Re: {messages[-1].text.rpartition('</memory>')[2].strip()[-30:]}"
     return model
 
 
@@ -236,6 +239,68 @@ def functional(model, saver):
         return entrypoint.final(value={"messages": messages}, save=messages)
 
     return workflow
+
+
+@kind
+def deep(model, saver):
+    return create_deep_agent(model, [weather], checkpointer=saver)
+
+
+@kind
+def swarm(model, saver):
+    def hand_over(messages):
+        return AIMessage("", tool_calls=[call("transfer_to_second")])
+
+    model.reply = lambda messages: "The second's answer."
+    first = create_agent(StandInModel(reply=hand_over), [create_handoff_tool(agent_name="second")], name="first")
+    return create_swarm([first, create_agent(model, name="second")], default_active_agent="first").compile(saver)
+
+
+@kind
+def agentic_rag(model, saver):
+    """It retrieves through a tool, and takes the first message for the question."""
+
+    def decide(state):
+        return {"messages": [AIMessage("", tool_calls=[call("weather", city="Oslo")])]}
+
+    def answer(state):
+        return {"messages": [plain(model).invoke([HumanMessage(state["messages"][0].text)])]}
+
+    steps = [decide, ("retrieve", ToolNode([weather])), answer]
+    return StateGraph(MessagesState).add_sequence(steps).add_edge(START, "decide").compile(saver)
+
+
+@kind
+def reflection(model, saver):
+    """It stops by counting messages, and rebuilds them with their roles swapped."""
+
+    def generate(state):
+        return {"messages": [plain(model).invoke(state["messages"])]}
+
+    def reflect(state):
+        first, *rest = state["messages"]
+        swapped = [first, *({"ai": HumanMessage, "human": AIMessage}[m.type](m.content) for m in rest)]
+        return {"messages": [HumanMessage(f"Critique {len(swapped)}")]}
+
+    builder = StateGraph(MessagesState).add_node(generate).add_node(reflect).add_edge(START, "generate")
+    builder.add_conditional_edges("generate", lambda state: END if len(state["messages"]) % 6 == 0 else "reflect")
+    return builder.add_edge("reflect", "generate").compile(saver)
+
+
+@kind
+def network(model, saver):
+    """A worker's last message is turned into a user's, with a name."""
+    worker = create_agent(model, [weather])
+
+    def researcher(state):
+        *work, last = worker.invoke(state)["messages"]
+        return Command(update={"messages": [*work, HumanMessage(last.content, name="researcher")]}, goto=END)
+
+    return StateGraph(MessagesState).add_node(researcher).add_edge(START, "researcher").compile(saver)
+
+
+# These read messages by their position, or count them.
+BY_POSITION = ("agentic_rag", "reflection")
 
 
 class Rag(TypedDict, total=False):

@@ -20,7 +20,9 @@ from langchain_core.embeddings import Embeddings
 from langchain_core.messages import AIMessage
 from langchain_core.tools import tool
 from langgraph.config import get_stream_writer
+from langgraph.graph import START, MessagesState, StateGraph
 
+from conversational import MemoryMiddleware, MemoryRecall, MemoryStore, with_memory
 from conversational.testing import StandInModel
 
 ROOT = Path(__file__).parent.parent
@@ -213,3 +215,27 @@ class _OpenAIHandler(BaseHTTPRequestHandler):
         self.send_header("Content-Type", kind)
         self.end_headers()
         self.wfile.write(reply.encode())
+
+
+FRONT_ENDS = ["wrapper", "middleware", "nodes"]
+
+
+class _WiredState(MessagesState):
+    session_id: str
+    user_id: str
+    memory_report: dict
+
+
+def with_front_end(
+    front_end, model, memory, middleware=(), options=(), tools=(weather,), checkpointer=None, **arguments
+):
+    """A `create_agent` with memory, given in one of the three ways."""
+    options = dict(options)
+    if front_end == "middleware":
+        middleware = [MemoryMiddleware(memory, **options), *middleware]
+        return create_agent(model, list(tools), middleware=middleware, checkpointer=checkpointer, **arguments)
+    agent = create_agent(model, list(tools), middleware=middleware, **arguments)
+    if front_end == "wrapper":
+        return with_memory(agent, memory, checkpointer=checkpointer, **options)
+    steps = [("recall", MemoryRecall(memory, **options)), ("agent", agent), ("store", MemoryStore(memory, **options))]
+    return StateGraph(_WiredState).add_sequence(steps).add_edge(START, "recall").compile(checkpointer)

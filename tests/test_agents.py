@@ -170,8 +170,9 @@ def test_a_trace_has_one_root_with_the_three_steps():
     with_memory(react(name="helper")[1], SimpleMemory()).invoke(ask("Hello"), {"callbacks": [collector]})
     [root] = collector.traced_runs
     assert root.name == "helper" and root.outputs["memory_report"]["stored"]
-    assert [run.name for run in root.child_runs] == ["memory_recall", "agent", "agent", "memory_store"]
-    assert [run.name for run in root.child_runs[2].child_runs] == ["model"]
+    assert [run.name for run in root.child_runs] == ["memory_recall", "agent", "memory_store"]
+    assert root.child_runs[0].outputs.keys() >= {"history", "relevant", "tokens", "milliseconds"}
+    assert [run.name for run in root.child_runs[1].child_runs] == ["model"]
 
 
 def test_the_recursion_limit_is_the_agents():

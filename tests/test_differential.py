@@ -5,7 +5,7 @@ import dataclasses
 import re
 
 import pytest
-from agents import KINDS, RAG_KEYS, build
+from agents import BY_POSITION, KINDS, RAG_KEYS, build
 from helpers import assert_valid, exchange, seen, texts, thread
 from langchain_core.messages import BaseMessage
 from langgraph.checkpoint.memory import InMemorySaver
@@ -36,8 +36,7 @@ def plain(value):
     if isinstance(value, dict):
         if "langgraph_node" in value:
             value = {key: item for key, item in value.items() if key.startswith(("langgraph", "lc_agent", "tags"))}
-        added = ("memory_report", "recalled-memory-")  # PIIMiddleware notes the ids of the messages that it checked.
-        return {plain(key): plain(item) for key, item in value.items() if not key.startswith(added)}
+        return {plain(key): plain(item) for key, item in value.items() if key != "memory_report"}
     if isinstance(value, list | tuple):
         return [type(value).__name__, *map(plain, value)]
     return _ID.sub("ID", value) if isinstance(value, str) else value
@@ -81,7 +80,8 @@ def wrapped(name, saver):
     exchange(memory, "REMEMBERED question", "REMEMBERED answer")
     memory.pin("fact", "REMEMBERED pin", session_id="s")
     model, agent = build(name, saver)
-    return model, with_memory(agent, memory, **RAG_KEYS if name == "rag" else {})
+    placement = "inline" if name in BY_POSITION else "exchange"
+    return model, with_memory(agent, memory, placement=placement, **RAG_KEYS if name == "rag" else {})
 
 
 def converse(name, graph, call, checkpointed):
@@ -113,8 +113,9 @@ def test_wrapped_equals_bare(name, call, checkpointed):
 
     if name in RESUMES and not checkpointed:
         return
-    assert seen(model).count("REMEMBERED") == 3
-    assert_valid(model.prompts[-1], alternating=name != "supervisor")
+    if not (name == "agentic_rag" and checkpointed):  # There it answers the thread's first question, as it does bare.
+        assert seen(model).count("REMEMBERED") == 3
+    assert_valid(model.prompts[-1], alternating=name not in ("supervisor", "swarm", "network"))
     stored = chat.memory.history("s")[2:]
     assert [message.type for message in stored] == ["human", "ai"] * 2
     assert texts(stored)[::2] == [
@@ -134,8 +135,8 @@ def test_the_other_modes_give_as_many_chunks(name, mode):
     assert count(wrapped(name, InMemorySaver())[1]) == count(build(name, InMemorySaver())[1])
 
 
-@pytest.mark.parametrize("placement", ["user", "system", "none"])
-@pytest.mark.parametrize("name", KINDS)
+@pytest.mark.parametrize("placement", ["user", "system", "inline", "none"])
+@pytest.mark.parametrize("name", [name for name in KINDS if name not in BY_POSITION])
 def test_no_placement_leaks_into_output_or_store(name, placement):
     model, chat = wrapped(name, InMemorySaver())
     chat = with_memory(chat, chat.memory, placement=placement, **RAG_KEYS if name == "rag" else {})

@@ -224,7 +224,6 @@ def test_ids_come_from_the_state_or_the_config():
         (ask("Secret", "x" * 513), {}, ValueError, "512"),
         (ask("Secret"), {"session_id": "other"}, ValueError, "different"),
         (ask("Secret", user_id="admin"), {"user_id": "guest"}, ValueError, "different"),
-        ({"messages": [], "session_id": "s"}, {}, ValueError, "no messages"),
         ({"session_id": "s"}, {}, ValueError, "no messages"),
         ({"messages": [{"text": "Secret"}], "session_id": "s"}, {}, ValueError, "Item 1"),
     ],

@@ -14,6 +14,10 @@ from conversational.errors import InvalidInputError
 Location = str | os.PathLike[str] | Backend | None
 
 _CHOICES = "Pass a file path, a postgresql:// URL, a Backend instance, or None for an in-process memory."
+_KEYWORDS = re.compile(
+    r"\s*(?:host|hostaddr|port|dbname|user|password|service|sslmode)\s*=[^;]*\s\w+\s*=|\s*(?:dbname|service)\s*="
+)
+_ADDRESS = re.compile(r"(?:^|[\s;])(?:password|pwd)\s*=|\w://|^[\w.-]{2,}:[^/\\]*@|^\s*postgres(?:ql)?:", re.IGNORECASE)
 
 
 def open_backend(location: Location, *, create: bool = True) -> Backend:
@@ -27,9 +31,19 @@ def open_backend(location: Location, *, create: bool = True) -> Backend:
     if name.strip() in ("", ":memory:") or "\0" in name:
         raise InvalidInputError(f"{name!r} is not a location. {_CHOICES}")
     scheme = scheme_of(name)
-    if scheme is None:
+    is_keywords = scheme is None and isinstance(location, str) and _KEYWORDS.match(name) is not None
+    if scheme is None and (is_keywords or _ADDRESS.search(name)):
+        # As a path, it would put a password in a file's name, and in every error.
+        if os.path.exists(name):
+            raise InvalidInputError(
+                "The location is a connection string, and a SQLite memory has that for its name. "
+                "Rename that file, and open it by its new name, or export it and import it into PostgreSQL."
+            )
+        if not is_keywords:
+            raise InvalidInputError(f"The location looks like a server's address, in a form not known here. {_CHOICES}")
+    elif scheme is None:
         return SQLiteBackend(name, create=create)
-    if scheme.partition("+")[0] not in ("postgres", "postgresql"):
+    elif scheme.partition("+")[0] not in ("postgres", "postgresql"):
         raise InvalidInputError(f"{scheme}:// locations are not supported. {_CHOICES}")
     try:
         from conversational.backends.postgres import PostgresBackend
@@ -37,7 +51,7 @@ def open_backend(location: Location, *, create: bool = True) -> Backend:
         raise InvalidInputError(
             "PostgreSQL needs the 'postgres' extra. In the project's folder, run: pip install '.[postgres]'"
         ) from error
-    return PostgresBackend("postgresql" + name.lstrip()[len(scheme) :], create=create)
+    return PostgresBackend("postgresql" + name.lstrip()[len(scheme) :] if scheme else name, create=create)
 
 
 def scheme_of(location: str) -> str | None:

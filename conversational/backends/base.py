@@ -2,10 +2,16 @@
 
 from __future__ import annotations
 
+import functools
+import os
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import AbstractContextManager
+from datetime import UTC, datetime
+from typing import Any, NamedTuple
 
-from conversational.errors import SessionOwnerError, StorageError
+from conversational.errors import InvalidInputError, SessionOwnerError, StorageError
 from conversational.records import Pin, Record, Session
 
 
@@ -51,6 +57,24 @@ class Backend(ABC):
     def set_pin(self, key: str, text: str | None, *, session_id: str | None = None, user_id: str | None = None) -> None:
         """Set or replace a pin of a session that exists, or of a user (exactly one is given). `None` deletes it."""
 
+    def replace_record(self, record: Record) -> None:
+        """Optional, for `edit`: put this in the place of the session's record of the same `seq`.
+
+        In the same transaction, drop that record's vectors, and add 1 to the session's `edits`.
+        """
+        raise lacking(self, "edit", "replace_record")
+
+    def read_notes(self, session_id: str) -> dict[str, str]:
+        """Optional, for notes: return the bodies that `write_note` has kept for the session, by their ids."""
+        raise lacking(self, "keep notes", "read_notes and write_note")
+
+    def write_note(self, session_id: str, note_id: str, body: str | None) -> None:
+        """Optional, for notes: set or replace an opaque body, which goes with its session. `None` deletes it.
+
+        In the same transaction, add 1 to the session's `note_writes`. Ignore a session that does not exist.
+        """
+        raise lacking(self, "keep notes", "read_notes and write_note")
+
     def scrub(self) -> None:  # noqa: B027
         """Optional: remove what deleted text has left behind, such as journals. Called after an explicit erasure."""
 
@@ -90,6 +114,78 @@ class VectorStorage(ABC):
     @abstractmethod
     def set_setting(self, key: str, value: str) -> None:
         """Set or replace a setting."""
+
+
+class Revision(NamedTuple):
+    """A state of one user's sessions. `epoch` changes when one is deleted, and `number` rises with any other change."""
+
+    epoch: str
+    number: int
+
+
+class BuiltInBackend(Backend, VectorStorage):
+    """What the library's own backends do besides. The functions below stand in for it on any other."""
+
+    @abstractmethod
+    def transaction(self, user_id: str | None, session_id: str | None) -> AbstractContextManager[object]:
+        """Make this thread's calls one transaction, during which nobody else changes this user's or session's data."""
+
+    @abstractmethod
+    def changes(self, user_id: str, after: int) -> tuple[Revision | None, list[Session]]:
+        """The user's revision, if they have sessions, and those that have changed since revision number `after`."""
+
+    @abstractmethod
+    def delete_pins(self, user_id: str) -> None: ...
+
+
+def atomic(log: Backend, user_id: str | None, session_id: str | None) -> AbstractContextManager[object]:
+    """Every change goes through this. On a backend with no transactions, it keeps out this process's other threads."""
+    if isinstance(log, BuiltInBackend):
+        return log.transaction(user_id, session_id)
+    locks = _locks(os.getpid())
+    return locks[hash(user_id or session_id) % len(locks)]
+
+
+@functools.cache
+def _locks(pid: int) -> list[threading.RLock]:
+    return [threading.RLock() for _ in range(64)]
+
+
+def changes_of(log: Backend, user_id: str, since: Revision | None) -> tuple[list[Session], bool, Revision | None]:
+    """The user's sessions that may have changed, whether those are all that they have, and the revision now."""
+    if not isinstance(log, BuiltInBackend):
+        return log.sessions(user_id=user_id), True, None
+    if since:
+        revision, changed = log.changes(user_id, since.number)
+        if revision and revision.epoch == since.epoch:
+            return changed, False, revision
+    revision, everything = log.changes(user_id, -1)
+    return everything, True, revision
+
+
+def delete_pins_of(log: Backend, user_id: str) -> None:
+    if isinstance(log, BuiltInBackend):
+        log.delete_pins(user_id)
+    else:
+        for pin in log.pins(user_id=user_id):
+            log.set_pin(pin.key, None, user_id=user_id)
+
+
+def lacking(log: Backend, purpose: str, methods: str) -> InvalidInputError:
+    return InvalidInputError(
+        f"{type(log).__name__} cannot {purpose}. Give it the optional {methods}, as docs/backends.md describes."
+    )
+
+
+def as_session(session_id: str, user_id: str | None, messages: int, at: float, *counters: int) -> Session:
+    """From a row of a `sessions` table."""
+    return Session(session_id, user_id, messages, datetime.fromtimestamp(at, UTC), *counters)
+
+
+def as_changes(rows: Sequence[Sequence[Any]]) -> tuple[Revision | None, list[Session]]:
+    """From rows of a user's epoch and revision, each joined with a changed session or with nulls."""
+    sessions = [as_session(*row[2:9]) for row in rows if row[2] is not None]
+    return Revision(*rows[0][:2]) if rows else None, sessions
 
 
 def check_format(found: int, migrations: Sequence[object], where: str) -> None:

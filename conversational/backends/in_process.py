@@ -6,10 +6,11 @@ import bisect
 import itertools
 import threading
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
+from uuid import uuid4
 
-from conversational.backends.base import Backend, VectorStorage
+from conversational.backends.base import BuiltInBackend, Revision, as_session
 from conversational.concurrency import ForkAware
 from conversational.records import Pin, Record, Session
 
@@ -20,12 +21,23 @@ class _Log:
     records: list[Record] = field(default_factory=list)
     ids: set[str] = field(default_factory=set)
     updated_at: float = 0.0
+    edits: int = 0
+    notes: dict[str, str] = field(default_factory=dict)
+    note_writes: int = 0
 
 
-class InProcessBackend(Backend, VectorStorage, ForkAware):
+@dataclass
+class _User:
+    epoch: str = field(default_factory=lambda: uuid4().hex)
+    revision: int = 0
+    # Each session with the revision of its last change, in that order.
+    sessions: dict[str, int] = field(default_factory=dict)
+
+
+class InProcessBackend(BuiltInBackend, ForkAware):
     def __init__(self) -> None:
         self._logs: dict[str, _Log] = {}
-        self._owned: dict[str, set[str]] = {}
+        self._users: dict[str, _User] = {}
         self._pins: dict[tuple[str | None, str | None], dict[str, str]] = {}
         self._vectors: dict[int, tuple[str, bytes]] = {}
         self._settings: dict[str, str] = {}
@@ -36,15 +48,14 @@ class InProcessBackend(Backend, VectorStorage, ForkAware):
         return "in process"
 
     def _start(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
 
     def append(self, session_id: str, user_id: str | None, records: Sequence[Record]) -> list[Record]:
         with self._lock:
             log = self._logs.setdefault(session_id, _Log())
             self.check_owner(log.owner, user_id)
-            if user_id is not None:
-                log.owner = user_id
-                self._owned.setdefault(user_id, set()).add(session_id)
+            log.owner = user_id
+            self._touch(session_id)
             stored = [record._replace(seq=next(self._seqs)) for record in records if record.id not in log.ids]
             for record in stored:
                 log.records.append(record)
@@ -71,15 +82,63 @@ class InProcessBackend(Backend, VectorStorage, ForkAware):
             del self._vectors[record.seq]
         log.records = [record for record in log.records if record.id in log.ids]
         log.updated_at = max((record.at for record in log.records), default=0.0)
+        self._touch(session_id)
         if seqs is None:
             del self._logs[session_id]
             self._pins.pop((session_id, None), None)
-            self._owned.get(log.owner or "", set()).discard(session_id)
+            if log.owner is not None:
+                user = self._users[log.owner]
+                user.epoch = uuid4().hex
+                del user.sessions[session_id]
+                if not user.sessions:
+                    del self._users[log.owner]
         return len(gone)
+
+    def _touch(self, session_id: str) -> None:
+        if (owner := self._logs[session_id].owner) is not None:
+            user = self._users.get(owner) or self._users.setdefault(owner, _User())
+            user.revision += 1
+            user.sessions.pop(session_id, None)
+            user.sessions[session_id] = user.revision
+
+    def transaction(self, user_id: str | None, session_id: str | None) -> AbstractContextManager[object]:
+        return self._lock
+
+    def changes(self, user_id: str, after: int) -> tuple[Revision | None, list[Session]]:
+        with self._lock:
+            if (user := self._users.get(user_id)) is None:
+                return None, []
+            changed = itertools.takewhile(lambda name: user.sessions[name] > after, reversed(user.sessions))
+            return Revision(user.epoch, user.revision), [self._summary(name) for name in changed]
+
+    def replace_record(self, record: Record) -> None:
+        with self._lock:
+            log = self._logs[record.session_id]
+            log.records = [record if old.seq == record.seq else old for old in log.records]
+            log.edits += 1
+            self._vectors[record.seq] = ("", b"")
+            self._touch(record.session_id)
+
+    def read_notes(self, session_id: str) -> dict[str, str]:
+        with self._lock:
+            return dict(self._logs[session_id].notes) if session_id in self._logs else {}
+
+    def write_note(self, session_id: str, note_id: str, body: str | None) -> None:
+        with self._lock:
+            if log := self._logs.get(session_id):
+                log.notes.pop(note_id, None)
+                if body is not None:
+                    log.notes[note_id] = body
+                log.note_writes += 1
+                self._touch(session_id)
+
+    def delete_pins(self, user_id: str) -> None:
+        with self._lock:
+            self._pins.pop((None, user_id), None)
 
     def sessions(self, *, session_id: str | None = None, user_id: str | None = None) -> list[Session]:
         with self._lock:
-            names: Collection[str] = self._logs if user_id is None else self._owned.get(user_id, ())
+            names: Collection[str] = self._logs if user_id is None else self._users.get(user_id, _User("")).sessions
             if session_id is not None:
                 names = [session_id] if session_id in names else []
             return [self._summary(name) for name in names]
@@ -87,7 +146,7 @@ class InProcessBackend(Backend, VectorStorage, ForkAware):
     def _summary(self, session_id: str) -> Session:
         log = self._logs[session_id]
         last_seq = log.records[-1].seq if log.records else 0
-        return Session(session_id, log.owner, len(log.records), datetime.fromtimestamp(log.updated_at, UTC), last_seq)
+        return as_session(session_id, log.owner, len(log.records), log.updated_at, last_seq, log.edits, log.note_writes)
 
     def pins(self, *, session_id: str | None = None, user_id: str | None = None) -> list[Pin]:
         with self._lock:

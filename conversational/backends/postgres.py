@@ -2,46 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
-from datetime import UTC, datetime
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import LiteralString
 
-from conversational.backends.base import Backend, VectorStorage, check_format, nothing_at
+from psycopg import sql
+
+from conversational.backends.base import BuiltInBackend, Revision, as_changes, as_session, check_format, nothing_at
 from conversational.backends.postgres_pool import Pool
+from conversational.backends.postgres_schema import MIGRATIONS
 from conversational.records import Pin, Record, Session
 
 # Whoever changes the schema holds this advisory lock, because workers often start together.
 SCHEMA_LOCK: LiteralString = "SELECT pg_advisory_xact_lock(1129270870)"
-
-# Migration N takes a database from format N - 1 to format N. A released one never changes.
-MIGRATIONS: tuple[LiteralString, ...] = (
-    """
-    CREATE TABLE conversational_settings (key text PRIMARY KEY, value text NOT NULL);
-    INSERT INTO conversational_settings VALUES ('format', '0');
-    CREATE TABLE conversational_sessions (
-        session_id text COLLATE "C" PRIMARY KEY, user_id text COLLATE "C", messages bigint NOT NULL DEFAULT 0,
-        updated_at float8 NOT NULL DEFAULT 0, last_seq bigint NOT NULL DEFAULT 0);
-    CREATE INDEX ON conversational_sessions (user_id);
-    CREATE TABLE conversational_messages (
-        seq bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
-        session_id text COLLATE "C" NOT NULL REFERENCES conversational_sessions ON DELETE CASCADE,
-        id text NOT NULL, turn_id text NOT NULL, at float8 NOT NULL, role text NOT NULL, name text,
-        text text NOT NULL, extra text NOT NULL, branch text NOT NULL);
-    CREATE UNIQUE INDEX ON conversational_messages (session_id, md5(id));
-    CREATE INDEX ON conversational_messages (session_id, seq);
-    CREATE TABLE conversational_pins (
-        key text NOT NULL, text text NOT NULL,
-        session_id text COLLATE "C" REFERENCES conversational_sessions ON DELETE CASCADE, user_id text COLLATE "C");
-    CREATE UNIQUE INDEX ON conversational_pins (session_id, md5(key));
-    CREATE UNIQUE INDEX ON conversational_pins (user_id, md5(key));
-    CREATE TABLE conversational_vectors (
-        seq bigint PRIMARY KEY REFERENCES conversational_messages ON DELETE CASCADE,
-        space text NOT NULL, data bytea NOT NULL);
-    """,
-)
+_USER_LOCKS, _SESSION_LOCKS = 1129270871, 1129270872
 
 
-class PostgresBackend(Backend, VectorStorage):
+class PostgresBackend(BuiltInBackend):
     def __init__(self, url: str, *, create: bool = True) -> None:
         self.pool = Pool(url)
         with self.pool.direct() as db:
@@ -56,6 +33,8 @@ class PostgresBackend(Backend, VectorStorage):
             elif not create:
                 raise nothing_at(self.pool.name)
             check_format(found, MIGRATIONS, self.pool.name)
+            if not found and self.pool.schema:
+                db.execute(sql.SQL("CREATE SCHEMA IF NOT EXISTS {}").format(sql.Identifier(self.pool.schema)))
             for number, migration in enumerate(MIGRATIONS[found:], found + 1):
                 db.execute(migration)
                 db.execute("UPDATE conversational_settings SET value = %s WHERE key = 'format'", (str(number),))
@@ -122,11 +101,58 @@ class PostgresBackend(Backend, VectorStorage):
 
     def sessions(self, *, session_id: str | None = None, user_id: str | None = None) -> list[Session]:
         query: LiteralString = "SELECT * FROM conversational_sessions WHERE true"
-        query += " AND session_id = %s" * (session_id is not None) + " AND user_id = %s" * (user_id is not None)
-        rows = self.pool.rows(query, [value for value in (session_id, user_id) if value is not None])
-        return [
-            Session(name, user, count, datetime.fromtimestamp(at, UTC), last) for name, user, count, at, last in rows
-        ]
+        values = []
+        if session_id is not None:
+            query += " AND session_id = %s"
+            values.append(session_id)
+        if user_id is not None:
+            query += " AND user_id = %s"
+            values.append(user_id)
+        return [as_session(*row[:7]) for row in self.pool.rows(query, values)]
+
+    @contextmanager
+    def transaction(self, user_id: str | None, session_id: str | None) -> Iterator[None]:
+        """The user is locked before the session, and both before any row, so that no two callers can deadlock."""
+        with self.pool.transaction() as db:
+            db.execute(
+                "SELECT pg_advisory_xact_lock(%s, hashtext(%s)), pg_advisory_xact_lock(%s, hashtext(%s))",
+                (_USER_LOCKS, user_id, _SESSION_LOCKS, session_id),
+            )
+            yield
+
+    def changes(self, user_id: str, after: int) -> tuple[Revision | None, list[Session]]:
+        query = """SELECT u.epoch, u.revision, s.* FROM conversational_users AS u
+                   LEFT JOIN conversational_sessions AS s ON s.user_id = u.user_id AND s.revision > %s
+                   WHERE u.user_id = %s"""
+        return as_changes(self.pool.rows(query, (after, user_id)))
+
+    def replace_record(self, record: Record) -> None:
+        with self.pool.transaction() as db:
+            db.execute(
+                "UPDATE conversational_sessions SET edits = edits + 1 WHERE session_id = %s", (record.session_id,)
+            )
+            # Deleting the row takes its vectors along, also those of a pgvector index.
+            key = (record.session_id, record.seq)
+            if db.execute("DELETE FROM conversational_messages WHERE session_id = %s AND seq = %s", key).rowcount:
+                db.execute(
+                    """INSERT INTO conversational_messages OVERRIDING SYSTEM VALUE
+                       VALUES (%s, %s, %s, %s, %s, %s, %s, %s, %s, %s)""",
+                    record,
+                )
+
+    def read_notes(self, session_id: str) -> dict[str, str]:
+        return dict(self.pool.rows("SELECT id, body FROM conversational_notes WHERE session_id = %s", (session_id,)))
+
+    def write_note(self, session_id: str, note_id: str, body: str | None) -> None:
+        count = "UPDATE conversational_sessions SET note_writes = note_writes + 1 WHERE session_id = %s"
+        with self.pool.transaction() as db:
+            if db.execute(count, (session_id,)).rowcount:
+                db.execute("DELETE FROM conversational_notes WHERE session_id = %s AND id = %s", (session_id, note_id))
+                if body is not None:
+                    db.execute("INSERT INTO conversational_notes VALUES (%s, %s, %s)", (session_id, note_id, body))
+
+    def delete_pins(self, user_id: str) -> None:
+        self.pool.rows("DELETE FROM conversational_pins WHERE user_id = %s", (user_id,))
 
     def pins(self, *, session_id: str | None = None, user_id: str | None = None) -> list[Pin]:
         if session_id is user_id is None:

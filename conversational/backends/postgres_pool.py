@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import re
 import threading
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, LiteralString, TypeVar
+from urllib.parse import parse_qsl
 
 import psycopg
 from psycopg.abc import PQGen
@@ -20,6 +23,7 @@ T = TypeVar("T")
 CONNECT_SECONDS = 5
 ANSWER_SECONDS = 10.0
 MAX_CONNECTIONS = 10
+_OTHER_CLIENTS_SETTINGS = ("pgbouncer", "schema", "connection_limit", "pool_timeout", "statement_cache_size", "supa")
 
 
 class _Frozen(psycopg.OperationalError):
@@ -30,22 +34,19 @@ class Connection(psycopg.Connection[tuple[Any, ...]]):
     """A frozen server's kernel still acknowledges packets, so only a deadline on this side can notice it."""
 
     def wait(self, gen: PQGen[T], interval: float = 0.1, timeout: float | None = None) -> T:
+        seconds, started = timeout or ANSWER_SECONDS, time.monotonic()
         try:
-            return super().wait(gen, interval, timeout or ANSWER_SECONDS)
-        except psycopg.errors._WaitTimeout:
+            return super().wait(gen, interval, seconds)
+        except Exception:  # psycopg's error for the deadline has no public name.
+            if time.monotonic() - started < seconds:
+                raise
             self.pgconn.finish()
             raise _Frozen from None
 
 
 class Pool(ForkAware):
     def __init__(self, url: str) -> None:
-        try:
-            self._params: dict[str, Any] = {"connect_timeout": CONNECT_SECONDS, **conninfo_to_dict(url)}
-        except psycopg.Error:
-            raise InvalidInputError(
-                "The PostgreSQL URL cannot be read. Write postgresql://user:password@host:port/database, "
-                "with special characters percent-encoded."
-            ) from None
+        self._params, self.schema = _read_url(url)
         host, port, database = (self._params.get(key, "") for key in ("host", "port", "dbname"))
         # An unescaped "@" or "/" in a password leaves part of it in these fields.
         self.name = (
@@ -59,14 +60,17 @@ class Pool(ForkAware):
             inherited.append(self._pool)
         self._pool = None
         self._opening = threading.Lock()
+        # The connection of the transaction that a thread is in.
+        self._current = threading.local()
 
     def _open(self) -> ConnectionPool[Connection]:
         with self._opening:
             if self._pool is None:
+                # No prepared statements: behind a pooler, the next transaction may be on another connection.
                 # Short retries: after a long outage the pool's own back-off would outlast the server's return.
                 self._pool = ConnectionPool(
                     connection_class=Connection,
-                    kwargs={**self._params, "autocommit": True},
+                    kwargs={**self._params, "autocommit": True, "prepare_threshold": None},
                     min_size=1,
                     max_size=MAX_CONNECTIONS,
                     timeout=CONNECT_SECONDS,
@@ -78,12 +82,19 @@ class Pool(ForkAware):
     @contextmanager
     def direct(self) -> Iterator[Connection]:
         """A connection outside the pool, which reports at once why it cannot connect."""
-        with self._translated(), Connection.connect(psycopg.conninfo.make_conninfo(**self._params)) as db:
+        with (
+            self._translated(),
+            Connection.connect(psycopg.conninfo.make_conninfo(**self._params), prepare_threshold=None) as db,
+        ):
             yield db
 
     @contextmanager
     def _connection(self, first: LiteralString, params: Sequence[Any] = ()) -> Iterator[psycopg.Cursor[Any]]:
         """Run a statement that is safe to repeat, passing over connections that a restart has broken."""
+        if db := getattr(self._current, "db", None):
+            with self._translated():
+                yield db.execute(first, params or None, binary=True)
+            return
         pool = self._open()
         with self._translated():
             for attempts_left in reversed(range(MAX_CONNECTIONS + 1)):
@@ -104,9 +115,18 @@ class Pool(ForkAware):
 
     @contextmanager
     def transaction(self) -> Iterator[psycopg.Connection[Any]]:
+        """One transaction, or part of the one that this thread is in."""
+        if db := getattr(self._current, "db", None):
+            with self._translated():
+                yield db
+            return
         # Leaving the pool's context commits, or rolls back on an error.
         with self._connection("BEGIN ISOLATION LEVEL READ COMMITTED") as cursor:
-            yield cursor.connection
+            self._current.db = cursor.connection
+            try:
+                yield cursor.connection
+            finally:
+                self._current.db = None
 
     @contextmanager
     def _translated(self) -> Iterator[None]:
@@ -123,6 +143,30 @@ class Pool(ForkAware):
             self._pool.close(timeout=1)
 
 
+def _read_url(url: str) -> tuple[dict[str, Any], str | None]:
+    """The connection's parameters, and its schema. Hosts hand out URLs with settings that only Prisma knows."""
+    base, _, query = url.partition("?") if "://" in url else (url, "", "")
+    settings = dict(parse_qsl(query))
+    schema = settings.get("schema", "public")
+    kept = [pair for pair in query.split("&") if pair and pair.partition("=")[0] not in _OTHER_CLIENTS_SETTINGS]
+    try:
+        params: dict[str, Any] = conninfo_to_dict(f"{base}?{'&'.join(kept)}" if kept else base)
+    except psycopg.Error as error:
+        unknown = re.search(r'invalid URI query parameter: "([A-Za-z_]{1,40})"', str(error))
+        # An unescaped "?" in a password would leave part of it here.
+        if unknown and "@" not in query:
+            raise InvalidInputError(f"PostgreSQL has no setting {unknown[1]!r}. Remove it from the URL.") from None
+        raise InvalidInputError(
+            "The PostgreSQL URL cannot be read. Write postgresql://user:password@host:port/database, "
+            "with special characters percent-encoded."
+        ) from None
+    if schema != "public":
+        if not re.fullmatch(r"\w+", schema):
+            raise InvalidInputError("The URL's schema may have only letters, digits and underscores. Rename it.")
+        params["options"] = f'{params.get("options", "")} -csearch_path="{schema}",public'.strip()
+    return {"connect_timeout": CONNECT_SECONDS, **params}, None if schema == "public" else schema
+
+
 def _explain(error: psycopg.Error) -> str:
     if error.sqlstate:
         fixes = {"42501": ". Grant the role the rights that docs/storage.md lists", "53100": ". Free some disk space"}
@@ -131,4 +175,8 @@ def _explain(error: psycopg.Error) -> str:
         return "it refused the login. Check the user and the password"
     if "does not exist" in str(error):
         return "the database or the role does not exist. Create it, or correct the URL"
+    if "unsupported startup parameter" in str(error):
+        return "its pooler takes no schema in the URL. Remove that, and set the role's search_path instead"
+    if re.search(r"support SSL|SSL (?:error|negotiation)|certificate|no encryption|SSL required", str(error)):
+        return "it and the URL disagree about SSL. Check sslmode and sslrootcert against what the server offers"
     return "it is down, or did not answer in time. Check that it is running, and the host and port"

@@ -8,18 +8,19 @@ one copy, and blanking it erases it. Blank slots are used again.
 from __future__ import annotations
 
 import json
+import logging
 import sqlite3
 from collections.abc import Collection, Mapping, Sequence
-from contextlib import closing
-from datetime import UTC, datetime
+from contextlib import AbstractContextManager, closing
 
-from conversational.backends.base import Backend, VectorStorage
+from conversational.backends.base import BuiltInBackend, Revision, as_changes, as_session
 from conversational.backends.sqlite_file import SQLiteFile
-from conversational.errors import StorageError
-from conversational.records import Pin, Record, Session
+from conversational.records import UNREADABLE, Pin, Record, Session
+
+logger = logging.getLogger("conversational")
 
 
-class SQLiteBackend(Backend, VectorStorage):
+class SQLiteBackend(BuiltInBackend):
     def __init__(self, location: str, *, create: bool = True) -> None:
         self._file = SQLiteFile(location, create=create)
         self.path = self._file.path
@@ -41,7 +42,8 @@ class SQLiteBackend(Backend, VectorStorage):
                     stored.append(record._replace(seq=seq or 0))
             latest = max((record.at for record in stored), default=0)
             db.execute(
-                """INSERT INTO sessions VALUES (?, ?, ?, ?, ?) ON CONFLICT (session_id) DO UPDATE SET
+                """INSERT INTO sessions (session_id, user_id, messages, updated_at, last_seq) VALUES (?, ?, ?, ?, ?)
+                   ON CONFLICT (session_id) DO UPDATE SET
                    user_id = excluded.user_id, messages = messages + excluded.messages,
                    updated_at = max(updated_at, excluded.updated_at), last_seq = max(last_seq, excluded.last_seq)""",
                 (session_id, user_id, len(stored), latest, stored[-1].seq if stored else 0),
@@ -49,13 +51,15 @@ class SQLiteBackend(Backend, VectorStorage):
             return stored
 
     def read(self, session_id: str, after: int = 0) -> list[Record]:
-        query = """SELECT seq, id, turn_id, at, role, branch, body FROM messages LEFT JOIN slots USING (slot)
-                   WHERE session_id = ? AND seq > ? ORDER BY seq"""
+        query = """SELECT seq, id, turn_id, at, role, branch, CAST(body AS BLOB)
+                   FROM messages LEFT JOIN slots USING (slot) WHERE session_id = ? AND seq > ? ORDER BY seq"""
         records = []
         # Row by row, because each step of the cursor lets other threads run.
         with self._file.reading() as db, closing(db.execute(query, (session_id, after))) as rows:
             for seq, message_id, turn_id, at, role, branch, body in rows:
-                text, name, extra = self._parse(body)
+                if (values := _parse(body, 3)) is None:
+                    values, role = ["", "", ""], UNREADABLE
+                text, name, extra = values
                 records.append(Record(seq, session_id, message_id, turn_id, at, role, name, text, extra, branch))
         return records
 
@@ -67,22 +71,64 @@ class SQLiteBackend(Backend, VectorStorage):
         given = {name: value for name, value in (("session_id", session_id), ("user_id", user_id)) if value is not None}
         where = " AND ".join(f"{name} = :{name}" for name in given) or "1"
         with self._file.reading() as db:
-            rows = db.execute(f"SELECT * FROM sessions WHERE {where}", given).fetchall()
-        return [
-            Session(name, user, count, datetime.fromtimestamp(at, UTC), last) for name, user, count, at, last in rows
-        ]
+            # The columns that format 1 has come first, and a read-only file may have no others.
+            return [as_session(*row[:7]) for row in db.execute(f"SELECT * FROM sessions WHERE {where}", given)]
+
+    def transaction(self, user_id: str | None, session_id: str | None) -> AbstractContextManager[object]:
+        return self._file.writing()
+
+    def changes(self, user_id: str, after: int) -> tuple[Revision | None, list[Session]]:
+        if self._file.format == 1:
+            return None, self.sessions(user_id=user_id)
+        query = """SELECT u.epoch, u.revision, s.* FROM users AS u
+                   LEFT JOIN sessions AS s ON s.user_id = u.user_id AND s.revision > ? WHERE u.user_id = ?"""
+        with self._file.reading() as db:
+            return as_changes(db.execute(query, (after, user_id)).fetchall())
+
+    def replace_record(self, record: Record) -> None:
+        key = (record.session_id, record.seq)
+        with self._file.writing() as db:
+            for (old,) in db.execute("SELECT slot FROM messages WHERE session_id = ? AND seq = ?", key).fetchall():
+                _blank_slot(db, old)
+                slot = _fill_slot(db, [record.text, record.name, record.extra])
+                db.execute("UPDATE messages SET slot = ? WHERE seq = ?", (slot, record.seq))
+                db.execute("DELETE FROM vectors WHERE seq = ?", (record.seq,))
+                db.execute("UPDATE sessions SET edits = edits + 1 WHERE session_id = ?", key[:1])
+
+    def read_notes(self, session_id: str) -> dict[str, str]:
+        query = "SELECT id, CAST(body AS BLOB) FROM notes LEFT JOIN slots USING (slot) WHERE session_id = ?"
+        with self._file.reading() as db:
+            return {name: (_parse(body, 1) or [""])[0] for name, body in db.execute(query, (session_id,)).fetchall()}
+
+    def write_note(self, session_id: str, note_id: str, body: str | None) -> None:
+        key = (session_id, note_id)
+        with self._file.writing() as db:
+            counted = db.execute("UPDATE sessions SET note_writes = note_writes + 1 WHERE session_id = ?", key[:1])
+            _delete_with_slots(db, "notes WHERE session_id = ? AND id = ?", key)
+            if body is not None and counted.rowcount:
+                db.execute("INSERT INTO notes VALUES (?, ?, ?)", (*key, _fill_slot(db, [body])))
+
+    def delete_pins(self, user_id: str) -> None:
+        with self._file.writing() as db:
+            _delete_with_slots(db, "pins WHERE user_id = ?", (user_id,))
 
     def pins(self, *, session_id: str | None = None, user_id: str | None = None) -> list[Pin]:
         with self._file.reading() as db:
             return list(self._pins(db, session_id, user_id).values())
 
     def _pins(self, db: sqlite3.Connection, session_id: str | None, user_id: str | None) -> dict[int, Pin]:
-        query = "SELECT slot, body, session_id, user_id FROM pins LEFT JOIN slots USING (slot)"
+        query = "SELECT slot, CAST(body AS BLOB), session_id, user_id FROM pins LEFT JOIN slots USING (slot)"
         if session_id is user_id is None:
             rows = db.execute(query)
         else:
             rows = db.execute(f"{query} WHERE session_id = ? OR user_id = ?", (session_id, user_id))
-        return {slot: Pin(*self._parse(body), *scope) for slot, body, *scope in rows.fetchall()}
+        pins = {}
+        for slot, body, session, user in rows.fetchall():
+            if values := _parse(body, 2):
+                pins[slot] = Pin(values[0], values[1], session, user)
+            else:
+                logger.warning("A stored pin cannot be read, and is left out. Restore a backup.")
+        return pins
 
     def set_pin(self, key: str, text: str | None, *, session_id: str | None = None, user_id: str | None = None) -> None:
         with self._file.writing() as db:
@@ -123,11 +169,21 @@ class SQLiteBackend(Backend, VectorStorage):
     def close(self) -> None:
         self._file.close()
 
-    def _parse(self, body: str) -> list[str]:
-        try:
-            return list(json.loads(body))
-        except (ValueError, TypeError):
-            raise StorageError(f"Cannot use {self.path}: a stored text is corrupt. Restore a backup.") from None
+
+def _parse(body: bytes | None, size: int) -> list[str] | None:
+    """A slot's values, or None if it is damaged."""
+    try:
+        values = json.loads(body.decode())  # type: ignore[union-attr]
+    except (ValueError, AttributeError, RecursionError):
+        return None
+    return values if isinstance(values, list) and len(values) == size and isinstance(values[0], str) else None
+
+
+def _delete_with_slots(db: sqlite3.Connection, rows: str, values: Sequence[str]) -> None:
+    """`rows` is a table and its WHERE clause."""
+    for (slot,) in db.execute(f"SELECT slot FROM {rows}", values).fetchall():
+        _blank_slot(db, slot)
+    db.execute(f"DELETE FROM {rows}", values)
 
 
 def _delete(db: sqlite3.Connection, session_id: str, seqs: Collection[int] | None) -> int:
@@ -142,9 +198,8 @@ def _delete(db: sqlite3.Connection, session_id: str, seqs: Collection[int] | Non
         db.execute("DELETE FROM messages WHERE seq = ?", (seq,))
         db.execute("DELETE FROM vectors WHERE seq = ?", (seq,))
     if seqs is None:
-        for (slot,) in db.execute("SELECT slot FROM pins WHERE session_id = ?", session).fetchall():
-            _blank_slot(db, slot)
-        db.execute("DELETE FROM pins WHERE session_id = ?", session)
+        _delete_with_slots(db, "pins WHERE session_id = ?", session)
+        _delete_with_slots(db, "notes WHERE session_id = ?", session)
         db.execute("DELETE FROM sessions WHERE session_id = ?", session)
     elif rows:
         db.execute(

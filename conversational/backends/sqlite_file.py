@@ -1,4 +1,4 @@
-"""One SQLite file: its schema, its connections and its transactions."""
+"""One SQLite file: its connections and its transactions."""
 
 from __future__ import annotations
 
@@ -8,37 +8,17 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
-from pathlib import Path
+from pathlib import Path, PurePath
+from urllib.parse import quote
 
 from conversational.backends.base import check_format, nothing_at
+from conversational.backends.sqlite_schema import MIGRATIONS
 from conversational.concurrency import ForkAware
 from conversational.errors import StorageError
 
 BUSY_SECONDS = 10.0
 _APPLICATION_ID = 0x434F4E56  # "CONV"
 _IDLE_CONNECTIONS = 8
-
-# Migration N takes a file from format N - 1 to format N. A released one never changes.
-MIGRATIONS = (
-    (
-        """CREATE TABLE sessions (
-            session_id TEXT PRIMARY KEY, user_id TEXT, messages INTEGER NOT NULL DEFAULT 0,
-            updated_at REAL NOT NULL DEFAULT 0, last_seq INTEGER NOT NULL DEFAULT 0) WITHOUT ROWID""",
-        "CREATE INDEX sessions_by_user ON sessions (user_id) WHERE user_id IS NOT NULL",
-        """CREATE TABLE messages (
-            seq INTEGER PRIMARY KEY AUTOINCREMENT, session_id TEXT NOT NULL, id TEXT NOT NULL, turn_id TEXT NOT NULL,
-            at REAL NOT NULL, role TEXT NOT NULL, branch TEXT NOT NULL, slot INTEGER NOT NULL,
-            UNIQUE (session_id, id))""",
-        "CREATE INDEX messages_by_session ON messages (session_id, seq)",
-        "CREATE TABLE pins (slot INTEGER PRIMARY KEY, session_id TEXT, user_id TEXT)",
-        "CREATE INDEX pins_by_session ON pins (session_id)",
-        "CREATE INDEX pins_by_user ON pins (user_id)",
-        "CREATE TABLE slots (slot INTEGER PRIMARY KEY, body TEXT NOT NULL)",
-        "CREATE TABLE free_slots (size INTEGER, slot INTEGER, PRIMARY KEY (size, slot)) WITHOUT ROWID",
-        "CREATE TABLE vectors (seq INTEGER PRIMARY KEY, space TEXT NOT NULL, data BLOB NOT NULL)",
-        "CREATE TABLE settings (key TEXT PRIMARY KEY, value TEXT NOT NULL)",
-    ),
-)
 
 _FIXES = {
     sqlite3.SQLITE_BUSY: "another connection holds its lock. End that connection's transaction, and try again",
@@ -52,6 +32,8 @@ _FIXES = {
 
 
 class SQLiteFile(ForkAware):
+    """Lends connections. `format` is the latest, unless the file is read-only and so stays as it was."""
+
     def __init__(self, location: str, *, create: bool) -> None:
         self.path = Path(location).expanduser().absolute()
         self._closed = False
@@ -69,6 +51,8 @@ class SQLiteFile(ForkAware):
         self._idle: list[sqlite3.Connection] = []
         # SQLite's own waiting is by sleeping and polling, so this process's writers queue here instead.
         self._writer = threading.Lock()
+        # The connection of the transaction that a thread is in.
+        self._current = threading.local()
 
     def _before_fork(self) -> None:
         # A child that inherits an open connection believes that it holds the parent's locks.
@@ -95,16 +79,18 @@ class SQLiteFile(ForkAware):
 
     def _migrate(self) -> None:
         with self.reading() as db:
-            current = self._format(db) == len(MIGRATIONS)
-            if not current or os.access(self.path, os.W_OK):
-                _use_wal(db)
-        if not current:
+            self.format = self._format(db)
+            if self.format and not os.access(self.path, os.W_OK):
+                return
+            _use_wal(db)
+        if self.format < len(MIGRATIONS):
             with self.writing() as db:
                 for migration in MIGRATIONS[self._format(db) :]:
                     for statement in migration:
                         db.execute(statement)
                 db.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
                 db.execute(f"PRAGMA user_version = {len(MIGRATIONS)}")
+            self.format = len(MIGRATIONS)
 
     def _format(self, db: sqlite3.Connection) -> int:
         application, version, tables = db.execute(
@@ -118,10 +104,11 @@ class SQLiteFile(ForkAware):
 
     def _connect(self) -> sqlite3.Connection:
         # mode=rw: a file deleted meanwhile is an error, not a fresh start.
-        uri = f"{self.path.as_uri()}?mode=rw"
+        uri = f"{file_uri(self.path)}?mode=rw"
         db = sqlite3.connect(uri, uri=True, timeout=BUSY_SECONDS, isolation_level=None, check_same_thread=False)
         try:
             db.execute("PRAGMA secure_delete = ON")
+            db.execute("PRAGMA fullfsync = ON")  # On macOS, a plain fsync stops at the drive's cache.
         except sqlite3.Error:
             db.close()
             raise
@@ -129,6 +116,9 @@ class SQLiteFile(ForkAware):
 
     @contextmanager
     def reading(self) -> Iterator[sqlite3.Connection]:
+        if db := getattr(self._current, "db", None):
+            yield db
+            return
         with self._gate.passage():
             try:
                 try:
@@ -147,12 +137,19 @@ class SQLiteFile(ForkAware):
 
     @contextmanager
     def writing(self, *, durable: bool = True) -> Iterator[sqlite3.Connection]:
-        """One transaction. What can be recomputed need not wait for the disk."""
+        """One transaction, or part of the one that this thread is in. What can be recomputed need not be `durable`."""
+        if db := getattr(self._current, "db", None):
+            yield db
+            return
         with self._turn_to_write(), self.reading() as db:
             db.execute(f"PRAGMA synchronous = {'FULL' if durable else 'NORMAL'}")
             db.execute("BEGIN IMMEDIATE")
-            with db:
-                yield db
+            self._current.db = db
+            try:
+                with db:
+                    yield db
+            finally:
+                self._current.db = None
 
     @contextmanager
     def _turn_to_write(self) -> Iterator[None]:
@@ -178,6 +175,12 @@ class SQLiteFile(ForkAware):
 
     def _failure(self, code: int) -> StorageError:
         return StorageError(f"Cannot use {self.path}: {_FIXES.get(code, f'SQLite reported error {code}')}.")
+
+
+def file_uri(path: PurePath) -> str:
+    """Unlike `Path.as_uri`, this keeps a Windows share's server in the path, because SQLite takes no host."""
+    name = path.as_posix()
+    return f"file://{'' if name.startswith('/') else '/'}{quote(os.fsencode(name), safe='/:')}"
 
 
 def _use_wal(db: sqlite3.Connection) -> None:

@@ -163,19 +163,19 @@ def forget(
     as_json: Json = False,
 ) -> None:
     """Erase what matches all the given filters, for good."""
-    from conversational.memory.erasure import Target
+    from conversational.memory.erasure import Filter
 
     filters: dict[str, Any] = given(session_id=session, user_id=user, turn_id=turn, before=before)
     if filters.keys() <= {"before"} and not (filters and all_sessions):
         raise InvalidInputError("Say what to forget: --session, --user or --turn, or --before with --all-sessions.")
-    target = Target.parse(**filters, all_sessions=all_sessions)
+    target = Filter.parse(**filters, all_sessions=all_sessions)
     with open_memory(memory, embedder, index) as opened:
         if not yes:
-            doomed = target.select(opened._log)
-            count = sum(len(item.seqs) for item in doomed.values())
+            selected = target.select(opened._log)
+            count = sum(len(selection.records) for selection in selected)
             pins = "" if turn or before else ", with their pins"
             typer.confirm(
-                f"Erase {counted(count, 'message')} in {counted(len(doomed), 'session')}{pins}, for good?",
+                f"Erase {counted(count, 'message')} in {counted(len(selected), 'session')}{pins}, for good?",
                 abort=True,
                 err=True,
             )
@@ -184,7 +184,7 @@ def forget(
 
 @app.command("import")
 def import_(
-    file: Path,
+    files: Annotated[list[Path], typer.Argument(metavar="FILE...", help="Files, folders or zips.")],
     session: Session = None,
     user: User = None,
     memory: Location = None,
@@ -192,11 +192,12 @@ def import_(
     index: Index = "exact",
     as_json: Json = False,
 ) -> None:
-    """Import an export, OpenAI or LangChain messages, or ChatGPT's conversations.json."""
-    if not file.exists():
-        raise InvalidInputError(f"There is no file {file}. Check the path.")
+    """Import a dump, OpenAI or LangChain messages, ShareGPT, or an export of ChatGPT or Claude."""
+    for file in files:
+        if not file.exists():
+            raise InvalidInputError(f"There is no file {file}. Check the path.")
     with open_memory(memory, embedder, index, create=True) as opened:
-        output.count("imported", opened.load(file, session_id=session, user_id=user), as_json)
+        output.count("imported", opened._load(files, session, user), as_json)
 
 
 @app.command()

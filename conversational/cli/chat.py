@@ -14,7 +14,7 @@ from langchain_core.language_models import BaseChatModel
 from conversational.display import printable
 from conversational.embedders.openai import api_key
 from conversational.errors import ConversationalError
-from conversational.graph.wrapper import with_memory
+from conversational.graph.wrap.graph import with_memory
 from conversational.memory.memory import Memory
 
 

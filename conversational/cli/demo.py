@@ -18,7 +18,7 @@ from conversational.cli.chat import chat_model, model_errors
 from conversational.cli.shared import open_memory
 from conversational.display import one_line, printable, speaker
 from conversational.graph.turn import current_recall
-from conversational.graph.wrapper import with_memory
+from conversational.graph.wrap.graph import with_memory
 from conversational.testing.model import StandInModel, quote_prompt
 
 _BEFORE_RESTART = (

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import json
+import shutil
 import sys
+import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any
@@ -15,31 +17,39 @@ if TYPE_CHECKING:
     from conversational.memory.memory import Memory
     from conversational.records import Hit, Record, Session
 
+_WIDEST_COLUMN = 40
+
 
 def _json(value: Any) -> None:
     print(json.dumps(value, indent=2, default=datetime.isoformat))
 
 
 def _table(columns: Sequence[str], rows: Iterable[Sequence[str]], empty: str) -> None:
-    from rich.console import Console
-    from rich.table import Table
-    from rich.text import Text
+    """The last column is wrapped for a terminal. Into a pipe it is not, so that grep finds whole phrases."""
+    lines = [[printable(cell) for cell in row] for row in rows]
+    if not lines:
+        print(empty)
+        return
+    from rich.cells import cell_len
 
-    table = Table(box=None, pad_edge=False, header_style="dim")
-    for name in columns:
-        table.add_column(name, overflow="fold")
-    for row in rows:
-        table.add_row(*(Text(printable(cell)) for cell in row))
-    # Into a pipe, lines are not wrapped, so that grep finds whole phrases.
-    console = Console(width=None if sys.stdout.isatty() else 100_000, highlight=False)
-    with console.capture() as captured:
-        console.print(table if table.row_count else empty)
-    print("\n".join(line.rstrip() for line in captured.get().rstrip().split("\n")))
+    lines.insert(0, list(columns))
+    widths = [min(max(cell_len(line[n]) for line in lines), _WIDEST_COLUMN) for n in range(len(columns) - 1)]
+    indent = sum(widths) + 2 * len(widths)
+    room = max(shutil.get_terminal_size().columns - indent, 30) if sys.stdout.isatty() else None
+    for *cells, last in lines:
+        start = "".join(
+            cell + " " * (max(width - cell_len(cell), 0) + 2) for cell, width in zip(cells, widths, strict=True)
+        )
+        parts = last.split("\n")
+        if room:
+            parts = [piece for part in parts for piece in textwrap.wrap(part, room) or [""]]
+        print((start + f"\n{' ' * indent}".join(parts)).rstrip())
 
 
 def sessions(found: Sequence[Session], as_json: bool) -> None:
     if as_json:
-        return _json([{key: value for key, value in vars(session).items() if key != "last_seq"} for session in found])
+        shown = ("session_id", "user_id", "messages", "updated_at")
+        return _json([{key: value for key, value in vars(session).items() if key in shown} for session in found])
     table = display.sessions_table(found)
     return _table(table.columns, table.rows, "No sessions.")
 

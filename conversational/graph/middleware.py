@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import threading
 from collections import OrderedDict
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, replace
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 from typing import Annotated, Any, NotRequired, Unpack
 from uuid import uuid4
 
@@ -19,11 +19,11 @@ from langgraph.types import Command
 from conversational.backends import Location
 from conversational.concurrency import in_thread
 from conversational.errors import ConversationalError, InvalidInputError
-from conversational.graph import internals, threads
-from conversational.graph.exchange import Exchange, Keyed, earlier_than, keyed, open_question, require_messages
-from conversational.graph.overlay import Overlay
-from conversational.graph.threads import Marker
-from conversational.graph.turn import ActiveTurn, active_turn, as_memory, blank_report, resolve_ids
+from conversational.graph.checkpoints import Marker, Thread, mended, next_branch, resume_turn, start_turn
+from conversational.graph.ids import resolve_ids
+from conversational.graph.injection import Injection
+from conversational.graph.turn import RunningTurn, as_memory, blank_report, outer_ids
+from conversational.graph.turn_messages import Keyed, keyed, latest_request, open_question
 from conversational.memory.memory import Memory
 from conversational.options import OptionArgs, Options
 
@@ -36,16 +36,11 @@ class MemoryState(AgentState[Any]):
     session_id: NotRequired[Annotated[str, UntrackedValue, OmitFromOutput]]
     user_id: NotRequired[Annotated[str, UntrackedValue, OmitFromOutput]]
     memory_report: NotRequired[Annotated[dict[str, Any], OmitFromInput]]
-    # The turn's marker, whether it has finished, and its question as the model first saw it.
+    # The turn's `marker`, its call's `options`, and whether it has `finished`. While it runs, also its `question` as
+    # the model first saw it; afterwards, the key of the thread's `last` message.
     memory_turn: NotRequired[Annotated[dict[str, Any], PrivateStateAttr]]
+    # Names this call's entry among the running turns. A resumed call starts without one.
     memory_run: NotRequired[Annotated[str, UntrackedValue, PrivateStateAttr]]
-
-
-@dataclass
-class _Running:
-    turn: ActiveTurn
-    exchange: Exchange
-    recalled: bool = False
 
 
 class MemoryMiddleware(AgentMiddleware[MemoryState, Any, Any]):
@@ -59,122 +54,162 @@ class MemoryMiddleware(AgentMiddleware[MemoryState, Any, Any]):
         if self._options.input_key or self._options.output_key or self._options.history_key:
             raise InvalidInputError("create_agent always has `messages`. Remove input_key, output_key and history_key.")
         self.memory = as_memory(memory, self._options)
-        self._lock = threading.Lock()
-        self._running: OrderedDict[str, _Running | ConversationalError] = OrderedDict()
+        self._lock = threading.RLock()
+        self._running: OrderedDict[str, _Entry] = OrderedDict()
 
     def before_agent(self, state: MemoryState, runtime: Any) -> dict[str, Any] | None:
         if not self._options.enabled:
             return None
-        config, last, run = get_config(), state.get("memory_turn"), uuid4().hex
-        previous = Marker.loads(last["marker"]) if last else None
-        finished = not last or last["finished"]
-        messages = keyed(state["messages"])
-        question = open_question(messages)
-        if previous and not finished:
-            question = {key: message for key, message in question.items() if key not in previous.question} or question
+        configurable, run = get_config()["configurable"], uuid4().hex
+        thread, incoming = _thread_and_input(keyed(state["messages"]), state.get("memory_turn"))
+        last = thread.marker
+        record = {"marker": last and last.dumps(), "options": configurable.get("memory_options"), "finished": False}
+        update: dict[str, Any] = {"memory_turn": record, "memory_run": run, "memory_report": blank_report()}
         try:
-            ids = resolve_ids(state, config["configurable"], previous.ids if previous else None, outer=active_turn())
-            require_messages(messages)
+            if not self._options.narrowed(record["options"]).enabled:
+                return update
+            ids = resolve_ids(
+                state, configurable, self._options.trusted_callers,
+                thread=last.ids if last else None, outer=outer_ids(), context=runtime.context,
+            )  # fmt: skip
         except ConversationalError as error:
-            if not internals.is_checkpointed(config):
-                raise
-            # The input is in the thread by now. It is taken out first, and the next hook raises.
-            self._keep(run, error)
-            return {"messages": [RemoveMessage(key) for key in question], "memory_run": run}
-        held = {key: message for key, message in messages.items() if key not in question}
-        failed = threads.failed_attempt(held, previous, question) if previous and not finished else []
-        follows = finished and not (previous and question.keys() & set(previous.question))
-        marker = Marker(ids, threads.next_branch(previous, follows=follows), list(question))
-        update = {
-            "memory_turn": {"marker": marker.dumps(), "finished": False},
-            "memory_run": run,
-            "memory_report": blank_report(),
-        }
-        return {**update, "messages": [RemoveMessage(key) for key in failed]} if failed else update
+            # The input may be in a checkpoint by now. It is taken out first, and the next hook raises.
+            self._entry(run).error = error
+            return {"messages": [RemoveMessage(key) for key in open_question(incoming)], "memory_run": run}
+        start = start_turn(thread, list(incoming.values()))
+        marker = Marker(ids, next_branch(last, follows=start.follows), list(start.question))
+        if start.resumes and last:
+            marker = Marker(ids, marker.branch, marker.question, last.moment, last.digest, last.unsigned)
+        record["marker"] = marker.dumps()
+        if start.removed:
+            update["messages"] = [RemoveMessage(key) for key in start.removed]
+        return update
 
     async def abefore_agent(self, state: MemoryState, runtime: Any) -> dict[str, Any] | None:
         return self.before_agent(state, runtime)
 
-    def _keep(self, run: str, value: _Running | ConversationalError) -> None:
+    def _entry(self, name: str) -> _Entry:
         with self._lock:
-            self._running[run] = value
-            if len(self._running) > _RUNNING_TURNS:
+            if name not in self._running and len(self._running) >= _RUNNING_TURNS:
                 self._running.popitem(last=False)
+            return self._running.setdefault(name, _Entry())
 
-    def _resume(self, state: Any) -> _Running | None:
-        """The running turn. Recall waits until now, so that the query has been through any redaction."""
-        run, record = state.get("memory_run"), state.get("memory_turn")
-        running = self._running.get(run)
-        if isinstance(running, ConversationalError):
-            raise running
+    def _turn(self, state: Any) -> RunningTurn | None:
+        """The running turn. It recalls on first use, so that the query has been through any redaction."""
+        record, configurable = state.get("memory_turn"), get_config()["configurable"]
+        if (refused := self._running.get(state.get("memory_run"))) and refused.error:
+            raise refused.error
         if not self._options.enabled or not record or record["finished"]:
             return None
-        messages = keyed(state["messages"])
-        if running is None:
-            config, marker = get_config(), Marker.loads(record["marker"])
-            ids = resolve_ids(state, config["configurable"], marker.ids, resuming=True)
-            branch = threads.next_branch(marker, follows=False) if internals.is_checkpointed(config) else None
-            known: Keyed = keyed(record.get("question", [])) | messages
-            question = {key: known[key] for key in marker.question if key in known}
-            exchange = Exchange(question, earlier_than(question, messages), resumed=True)
-            running = _Running(ActiveTurn(self.memory, self._options, ids, branch), exchange)
-            if run:
-                self._keep(run, running)
-        running.exchange.observe(state["messages"])
-        if not running.recalled:
-            running.turn.recall(messages, running.exchange.question)
-            running.recalled = True
-        return running
+        options = self._options.narrowed(record.get("options")).narrowed(configurable.get("memory_options"))
+        if not options.enabled:
+            return None
+        marker, entry = Marker.loads(record["marker"]), self._entry(_name_of_run(state))
+        ids = resolve_ids(state, configurable, options.trusted_callers, thread=marker.ids, resuming=True)
+        with entry.lock:  # Parallel tools ask at once.
+            if entry.turn is None:
+                thread = Thread(keyed(state["messages"]), marker, finished=False)
+                start = resume_turn(thread, [keyed(record.get("question", []))])
+                start.resumes = marker.moment is not None
+                turn = RunningTurn(self.memory, options, ids, start, thread if "thread_id" in configurable else None)
+                turn.messages.observe(state["messages"])
+                turn.recall()
+                if options.store_unfinished:  # No hook is called when a stream is closed, so this cannot wait.
+                    turn.store(finished=False)
+                entry.turn = turn
+        entry.turn.messages.observe(state["messages"])
+        return entry.turn
 
-    def _with_memories(self, request: ModelRequest[Any], running: _Running) -> ModelRequest[Any]:
-        messages = threads.mended(request.messages)
-        overlay = Overlay(running.turn.recalled, self._options.placement, "messages", keyed(messages))
-        return request.override(messages=overlay.show(messages))
+    def _request(self, request: ModelRequest[Any], turn: RunningTurn | None) -> ModelRequest[Any]:
+        if turn:
+            return request.override(messages=turn.prompt(mended(request.messages)))
+        if not self._options.enabled:
+            return request
+        # Memory is off for this call alone, and earlier turns' thinking was signed with it on.
+        question = next(iter(latest_request(keyed(request.messages))), None)
+        position = next((n for n, message in enumerate(request.messages) if message.id == question), None)
+        return request.override(messages=[shown.item for shown in Injection().apply(request.messages, position)])
 
-    @staticmethod
-    def _noting_question(response: Any, state: Any, running: _Running) -> Any:
-        """A summary may remove the question, and an interrupt would then leave no other copy."""
-        if "question" in state["memory_turn"] or not running.turn.branch:
+    def _response(self, response: Any, state: Any, turn: RunningTurn | None) -> Any:
+        """Checkpoint what a resume needs. A summary may remove the question, and leave no other copy."""
+        if turn is None or turn.context.branch is None:
             return response
-        record = {**state["memory_turn"], "question": list(running.exchange.question.values())}
-        return ExtendedModelResponse(response, Command(update={"memory_turn": record}))
+        record = {**state["memory_turn"], "marker": turn.marker().dumps()}
+        record.setdefault("question", list(turn.messages.question.values()))
+        update = {} if record == state["memory_turn"] else {"memory_turn": record}
+        if not state.get("memory_run"):
+            update["memory_run"] = run = uuid4().hex  # type: ignore[assignment]
+            with self._lock:
+                self._running[run] = self._running.pop(_name_of_run(state), _Entry())
+        return ExtendedModelResponse(response, Command(update=update)) if update else response
 
     def wrap_model_call(self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], Any]) -> Any:
-        if not (running := self._resume(request.state)):
-            return handler(request)
-        with running.turn.entered():
-            return self._noting_question(handler(self._with_memories(request, running)), request.state, running)
+        with _entered(turn := self._turn(request.state)):
+            return self._response(handler(self._request(request, turn)), request.state, turn)
 
     async def awrap_model_call(
         self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], Awaitable[Any]]
     ) -> Any:
-        if not (running := await in_thread(self._resume, request.state)):
-            return await handler(request)
-        with running.turn.entered():
-            return self._noting_question(await handler(self._with_memories(request, running)), request.state, running)
+        with _entered(turn := await in_thread(self._turn, request.state)):
+            return self._response(await handler(self._request(request, turn)), request.state, turn)
 
     def wrap_tool_call(self, request: Any, handler: Callable[[Any], Any]) -> Any:
-        if not (running := self._resume(request.state)):
-            return handler(request)
-        with running.turn.entered():
+        with _entered(self._turn(request.state)):
             return handler(request)
 
     async def awrap_tool_call(self, request: Any, handler: Callable[[Any], Awaitable[Any]]) -> Any:
-        if not (running := await in_thread(self._resume, request.state)):
-            return await handler(request)
-        with running.turn.entered():
+        with _entered(await in_thread(self._turn, request.state)):
             return await handler(request)
 
     def after_agent(self, state: MemoryState, runtime: Any) -> dict[str, Any] | None:
-        if not (running := self._resume(state)):
+        turn, record = self._turn(state), state.get("memory_turn")
+        if not record or not self._options.enabled:
             return {"memory_report": blank_report()}
         with self._lock:
-            self._running.pop(state.get("memory_run", ""), None)
-        turn, exchange = running.turn, running.exchange
-        turn.store(list(exchange.question.values()), exchange.reply(self._options.store_tool_messages))
-        marker = Marker.loads(state["memory_turn"]["marker"])
-        marker = replace(marker, branch=turn.branch or marker.branch)
-        return {"memory_report": turn.report, "memory_turn": {"marker": marker.dumps(), "finished": True}}
+            self._running.pop(_name_of_run(state), None)
+        if turn:
+            turn.store()
+        marker = turn.marker().dumps() if turn and turn.context.branch else record["marker"]
+        last = next(reversed(keyed(state["messages"][-1:])), None)
+        report = turn.report if turn else blank_report()
+        return {"memory_report": report, "memory_turn": {"marker": marker, "finished": True, "last": last}}
 
     async def aafter_agent(self, state: MemoryState, runtime: Any) -> dict[str, Any] | None:
         return await in_thread(self.after_agent, state, runtime)
+
+
+class _Entry:
+    """One call's turn, once it has recalled; or the refusal that its next hook is to raise."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.turn: RunningTurn | None = None
+        self.error: ConversationalError | None = None
+
+
+def _name_of_run(state: Any) -> str:
+    return str(state.get("memory_run") or state["memory_turn"]["marker"])
+
+
+@contextmanager
+def _entered(turn: RunningTurn | None) -> Iterator[None]:
+    if turn is None:
+        yield
+    else:
+        with turn.entered():
+            yield
+
+
+def _thread_and_input(messages: Keyed, record: dict[str, Any] | None) -> tuple[Thread, Keyed]:
+    """Middleware sees the thread with the input already merged in. This tells them apart again."""
+    if not record:
+        return Thread(), messages
+    marker, keys = Marker.loads(record["marker"]) if record["marker"] else None, list(messages)
+    if record.get("last") in messages and keys[-1] != record["last"]:
+        new = keys[keys.index(record["last"]) + 1 :]
+    else:
+        new = list(open_question(messages)) if keys and messages[keys[-1]].type == "human" else []
+        if marker and not record["finished"]:
+            new = [key for key in new if key not in marker.question]
+    held = {key: message for key, message in messages.items() if key not in set(new)}
+    return Thread(held, marker, record["finished"]), {key: messages[key] for key in new}

@@ -1,21 +1,27 @@
-"""The two nodes. In a graph that users wire themselves, they work on its `messages`."""
+"""The two nodes, for a graph that users wire themselves. They work on its `messages`."""
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import Any, Unpack
 
+from langchain_core.messages import BaseMessage
 from langchain_core.runnables import Runnable, RunnableConfig
+from langgraph.runtime import get_runtime
 from langgraph.types import Overwrite
 
 from conversational.backends import Location
 from conversational.concurrency import in_thread
-from conversational.errors import InvalidInputError
-from conversational.graph.exchange import Exchange, earlier_than, keyed, latest_request, open_question, require_messages
-from conversational.graph.overlay import RECALLED, Overlay, without_preface
+from conversational.errors import ConversationalError, InvalidInputError
+from conversational.graph.checkpoints import Marker, Start, Thread, next_branch, start_turn
+from conversational.graph.ids import Ids, resolve_ids
+from conversational.graph.injection import RECALLED, without_preface
 from conversational.graph.state import fields_of
-from conversational.graph.turn import ActiveTurn, as_memory, blank_report, resolve_ids
+from conversational.graph.turn import RunningTurn, as_memory, blank_report
+from conversational.graph.turn_messages import Keyed, earlier_than, keyed, latest_request, open_question
 from conversational.memory.memory import Memory
-from conversational.messages import as_messages
+from conversational.memory.turn_context import hand_over, take_over
+from conversational.messages import as_messages, wording
 from conversational.options import OptionArgs, Options
 
 
@@ -26,18 +32,37 @@ class _Node(Runnable[Any, Any]):
             raise InvalidInputError(
                 "The two nodes must share a memory. Create one with VectorMemory(), and give it to both."
             )
+        if self._options.trim_thread:
+            raise InvalidInputError(
+                "These nodes write to the state, so trim_thread would cut the checkpoint too. "
+                "Use with_memory or MemoryMiddleware for it."
+            )
         self.memory = as_memory(memory, self._options)
 
-    def _turn(self, state: Any, config: RunnableConfig | None) -> ActiveTurn:
-        return ActiveTurn(self.memory, self._options, resolve_ids(state, (config or {}).get("configurable", {})))
+    def invoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
+        configurable = (config or {}).get("configurable", {})
+        options = self._options.narrowed(self._earlier_options(input)).narrowed(configurable.get("memory_options"))
+        update: dict[str, Any] = {"memory_report": blank_report()}
+        if options.enabled:
+            context = None
+            with suppress(RuntimeError, LookupError, AttributeError):  # It may be called outside a graph.
+                context = get_runtime().context
+            ids = resolve_ids(input, configurable, options.trusted_callers, context=context)
+            messages = as_messages(fields_of(input).get("messages", []))
+            own = [without_preface(message) for message in messages if not (message.id or "").startswith(RECALLED)]
+            update = self._run(input, keyed(own), ids, options, has_thread="thread_id" in configurable)
+        if isinstance(self, MemoryRecall) and (changes := options.changes_from(self._options)):
+            update["memory_report"]["options"] = changes  # For the store node, which may run in a later call.
+        return update
+
+    def _earlier_options(self, state: Any) -> Any:
+        return None
 
     async def ainvoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
         return await in_thread(self.invoke, input, config)
 
-
-def _own_messages(state: Any) -> list[Any]:
-    messages = as_messages(fields_of(state).get("messages", []))
-    return [without_preface(message) for message in messages if not (message.id or "").startswith(RECALLED)]
+    def _run(self, state: Any, messages: Keyed, ids: Ids, options: Options, *, has_thread: bool) -> dict[str, Any]:
+        raise NotImplementedError
 
 
 class MemoryRecall(_Node):
@@ -48,17 +73,39 @@ class MemoryRecall(_Node):
 
     name = "memory_recall"
 
-    def invoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
-        if not self._options.enabled:
-            return None
-        turn, messages = self._turn(input, config), _own_messages(input)
-        require_messages(messages)
-        supplied = keyed(messages)
-        recalled = turn.recall(supplied, open_question(supplied))
-        shown = Overlay(recalled, self._options.placement, "messages", supplied).show(messages)
-        # The store node takes `question` out again. Without it, a message that the agent adds could pass for it.
-        report = {**turn.report, "question": list(open_question(supplied))}
-        return {"messages": Overwrite(shown), "memory_report": report, "memory_context": recalled}
+    def _run(self, state: Any, messages: Keyed, ids: Ids, options: Options, *, has_thread: bool) -> dict[str, Any]:
+        thread, incoming = self._thread_and_input(messages, ids) if has_thread else (Thread(), list(messages.values()))
+        start = start_turn(thread, incoming)
+        turn = RunningTurn(self.memory, options, ids, start, None)
+        turn.recall()
+        if options.store_unfinished:  # No node is called when a stream is closed, so this cannot wait.
+            turn.store(finished=False)
+        turn.context.is_secret = self._options.store and not options.store
+        hand_over(turn.context, list(start.question))
+        own = list(start.messages.values())
+        return {
+            "messages": Overwrite(turn.prompt(own) if own else []),
+            # The store node takes `question` out again. Without it, a message that the agent adds could pass for it.
+            "memory_report": {**turn.report, "question": list(start.question)},
+            "memory_context": turn.recalled,
+        }
+
+    def _thread_and_input(self, messages: Keyed, ids: Ids) -> tuple[Thread, list[BaseMessage]]:
+        """The input is already merged into the thread, whose finished part ends with the last stored message."""
+        keys, finished = list(messages), 0
+        with suppress(ConversationalError):  # Recall will report it. A hosted memory has no history.
+            for last in self.memory.history(ids.session_id, limit=1):
+                finished = keys.index(last.id) + 1 if last.id in messages and last.type != "human" else 0
+        question = list(open_question(messages))
+        if question and messages[keys[-1]].type == "human":
+            # If what follows that part opens with the words that it ends with, it is a failed attempt and its retry.
+            first, last_key = keys[min(finished, len(keys) - 1)], keys[-1]
+            answers = [key for key in keys[finished:] if messages[key].type == "ai"]
+            if first != last_key and wording(messages[first]) == wording(messages[last_key]) and len(answers) < 2:
+                held = {key: messages[key] for key in keys[:-1]}
+                marker = Marker(ids, next_branch(None, follows=True), [first])
+                return Thread(held, marker, finished=False), [messages[last_key]]
+        return Thread({key: messages[key] for key in keys[:finished]}), [messages[key] for key in keys[finished:]]
 
 
 class MemoryStore(_Node):
@@ -66,17 +113,23 @@ class MemoryStore(_Node):
 
     name = "memory_store"
 
-    def invoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
-        if not self._options.enabled:
-            return {"memory_report": blank_report()}
-        turn, messages = self._turn(input, config), _own_messages(input)
-        if (earlier := fields_of(input).get("memory_report")) and not earlier["stored"]:
-            turn.report |= earlier
-        turn.recalled = fields_of(input).get("memory_context") or turn.recalled
-        supplied = keyed(messages)
-        asked = turn.report.pop("question", ())
-        question = {key: supplied[key] for key in asked if key in supplied} or latest_request(supplied)
-        exchange = Exchange(question, earlier_than(question, supplied))
-        exchange.observe(messages)
-        turn.store(list(question.values()), exchange.reply(self._options.store_tool_messages))
-        return {"messages": Overwrite(messages), "memory_report": turn.report}
+    def _earlier_options(self, state: Any) -> Any:
+        return (fields_of(state).get("memory_report") or {}).get("options")
+
+    def _run(self, state: Any, messages: Keyed, ids: Ids, options: Options, *, has_thread: bool) -> dict[str, Any]:
+        report = fields_of(state).get("memory_report")
+        report = dict(report) if report and "question" in report else {}
+        report.pop("options", None)
+        context, asked = take_over(ids.session_id, messages)
+        asked = report.pop("question", asked)
+        if asked is None or (asked and messages.keys().isdisjoint(asked)):
+            asked = list(latest_request(messages))
+        question = {key: messages[key] for key in asked if key in messages}
+        earlier = earlier_than(question or latest_request(messages), messages)
+        turn = RunningTurn(self.memory, options, ids, Start(messages, question, earlier), None)
+        if context:
+            context.metadata, turn.context = options.metadata or context.metadata, context
+        turn.report |= report
+        turn.messages.observe(messages.values())
+        turn.store()
+        return {"messages": Overwrite(list(messages.values())), "memory_report": turn.report}

@@ -1,181 +1,221 @@
-"""One running turn: whose it is, what it recalled, and how it is stored. Wrapper, nodes and middleware all use it."""
+"""One turn, for every front end: recall, what the model is shown, and store. docs/architecture.md follows it."""
 
 from __future__ import annotations
 
-import itertools
+import inspect
 import logging
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from langchain_core.messages import BaseMessage
-from langchain_core.runnables.config import var_child_runnable_config
 
-from conversational.backends import Backend, Location
-from conversational.clock import Clock, as_zone
+from conversational.backends import Location
+from conversational.clock import Clock
+from conversational.concurrency import off_loop
 from conversational.errors import (
     EmbedderMismatchError,
-    InvalidInputError,
     MemoryRecallError,
     MemoryStoreError,
-    SessionIdRequiredError,
     SessionOwnerError,
     describe,
     failures,
+    with_frames,
 )
-from conversational.graph.exchange import Keyed, latest_request
-from conversational.graph.internals import RUN_KEY
-from conversational.graph.state import fields_of
-from conversational.inputs import optional_id
-from conversational.memory.memory import Memory, storing
+from conversational.graph.checkpoints import Marker, Start, Thread, next_branch
+from conversational.graph.ids import Ids
+from conversational.graph.injection import Injection, position_of, without_preface
+from conversational.graph.turn_messages import Keyed, TurnMessages, latest_request
+from conversational.memory.memory import Memory
+from conversational.memory.turn_context import TurnContext
 from conversational.memory.vector_memory import VectorMemory
 from conversational.messages import text_of
-from conversational.options import Options
-from conversational.recall.branches import Branch
+from conversational.options import Options, Placement
 from conversational.recall.prompt import dates_of
+from conversational.recall.trimming import trim
 from conversational.records import Recall
 
 logger = logging.getLogger("conversational")
 
-_entered: ContextVar[ActiveTurn | None] = ContextVar("conversational_turn", default=None)
-_order = itertools.count()
-
-
-@dataclass(frozen=True)
-class Ids:
-    session_id: str
-    user_id: str | None
+_running: ContextVar[RunningTurn | None] = ContextVar("conversational_turn", default=None)
 
 
 def as_memory(memory: Memory | Location, options: Options) -> Memory:
     opened = memory if isinstance(memory, Memory) else VectorMemory(memory)
     if options.enabled:
-        opened._retriever.check()
+        off_loop(opened._retriever.check)
     return opened
-
-
-def resolve_ids(
-    state: Any,
-    configurable: Mapping[str, Any],
-    thread: Ids | None = None,
-    *,
-    resuming: bool = False,
-    outer: ActiveTurn | None = None,
-) -> Ids:
-    """`thread` has the ids of the checkpointed thread's last turn, and `outer` is an enclosing wrapper's turn."""
-    given = {}
-    if configurable.get("user_id") == "":  # LangGraph's server sets this when nobody is signed in.
-        configurable = {**configurable, "user_id": None}
-    for name in ("session_id", "user_id"):
-        in_state, in_config = (optional_id(source.get(name), name) for source in (fields_of(state), configurable))
-        if in_state and in_config and in_state != in_config:
-            raise InvalidInputError(f"The input and the config give different values of {name}. Pass it in one place.")
-        given[name] = in_config or in_state
-    session, user = given["session_id"], given["user_id"]
-    if thread:
-        if session not in (None, thread.session_id):
-            raise InvalidInputError("This thread belongs to another session_id. Use a new thread_id for a new session.")
-        user = user or (thread.user_id if resuming else None)
-        Backend.check_owner(thread.user_id, user)
-        return Ids(thread.session_id, user)
-    if outer and session in (None, outer.ids.session_id):
-        return Ids(outer.ids.session_id, user or outer.ids.user_id)
-    if session := session or optional_id(configurable.get("thread_id"), "thread_id"):
-        return Ids(session, user)
-    raise SessionIdRequiredError(
-        "This call has no session_id. Add 'session_id' to the input, next to the messages, "
-        "or pass config={'configurable': {'session_id': ...}}."
-    )
 
 
 def blank_report() -> dict[str, Any]:
     return {"turn_id": None, "stored": False, "history": [], "relevant": [], "tokens": 0, "errors": []}
 
 
-class ActiveTurn:
-    def __init__(self, memory: Memory, options: Options, ids: Ids, branch: Branch | None = None) -> None:
-        self.memory, self.options, self.ids, self.branch = memory, options, ids, branch
-        self.recalled = Recall()
-        self.report = blank_report()
-        self.order = next(_order)
+class RunningTurn:
+    """A turn between its start and its end. A front end makes one, and then calls, in this order:
 
-    def recall(self, supplied: Keyed, question: Keyed) -> Recall:
-        query = "\n".join(map(text_of, (question or latest_request(supplied)).values()))
-        arguments = {**self.options.for_recall(), "messages": list(supplied.values())}
-        if self.branch:
-            arguments["_branch"] = self.branch
+    1. `recall`, once.
+    2. `prompt` for each model call, or else it lays `injection` over the state itself.
+    3. `messages.observe`, whenever the agent's messages may have changed.
+    4. `store`, if the agent finishes.
+
+    `thread` is None without a checkpointer. `replaces` says that a node's write replaces the agent's whole list.
+    """
+
+    def __init__(
+        self, memory: Memory, options: Options, ids: Ids, start: Start, thread: Thread | None, *, replaces: bool = False
+    ) -> None:
+        self.memory, self.options, self.ids, self._start = memory, options, ids, start
+        self.messages = TurnMessages(start.question, start.earlier, replaces=replaces, resumed=start.resumes)
+        self._paused = thread.marker if thread and start.resumes else None
+        self.context = TurnContext(
+            ids.session_id,
+            branch=next_branch(thread.marker, follows=start.follows) if thread else None,
+            moment=self._paused.moment if self._paused else None,
+            metadata=options.metadata,
+        )
+        self._is_inside_another = running_turn() is not None
+        self.recalled = Recall()
+        self.injection = Injection()
+        self.report = blank_report()
+
+    def recall(self, placement: Placement | None = None) -> None:
+        """Ask the memory, and plan the injection. `placement` replaces the option, for an agent that needs another."""
+        placement = placement or self.options.placement
+        earlier, question = self._split()
+        trimmed: list[BaseMessage] = []
+        arguments = self.options.for_recall()
+        if self.options.trim_thread:
+            earlier, trimmed, arguments["max_context_tokens"] = trim(earlier, self.options)
+        if not question and not earlier and placement != "none":
+            placement = "inline"  # With no message of the user's, a replayed window would end on the model's own turn.
+        if placement == "inline":
+            arguments["placement"] = placement
+        self.context.new_messages, self.context.has_trimmed = len(question), bool(trimmed)
+        recalled = self._ask("\n".join(map(text_of, question)), messages=[*earlier.values(), *question], **arguments)
+
+        # An overridden `recall` may not heed `messages`, and knows nothing of dates.
+        history = [message for message in recalled.history if message.id not in earlier]
+        dates = recalled._dates or dates_of(Clock(self.options.zone).now())
+        self.recalled = replace(recalled, history=history, _dates=dates)
+        self.injection = replace(Injection.plan(self.recalled, placement, earlier, self.context.older), trimmed=trimmed)
+        if self._paused:
+            has_changed = self._paused.digest != self.injection.digest
+            unsigned = self._start.messages.keys() - self._start.earlier if has_changed else self._paused.unsigned
+            self.injection = replace(self.injection, unsigned=sorted(unsigned))
+        self._fill_report(counts_tokens=placement != "none" or self.options.placement == "none")
+
+    def _split(self) -> tuple[Keyed, list[BaseMessage]]:
+        """The messages before the question, and the question. What follows it is the turn's own work."""
+        messages = self._start.messages
+        question = self.messages.question or latest_request(messages)
+        self._asked = list(question.values())[:1]
+        earlier: Keyed = {}
+        for key, message in messages.items():
+            if key in question or (question and self._start.resumes and key not in self._start.earlier):
+                break
+            earlier[key] = message
+        self.context.continues = not self._start.resumes and len(earlier) + len(question) < len(messages)
+        return earlier, [self._own_words(message) for message in question.values()]
+
+    def _ask(self, query: str, **arguments: Any) -> Recall:
         try:
-            recalled = self.memory.recall(query, session_id=self.ids.session_id, user_id=self.ids.user_id, **arguments)
+            with self.context.active():
+                recalled = self.memory.recall(
+                    query, session_id=self.ids.session_id, user_id=self.ids.user_id, **arguments
+                )
         except (SessionOwnerError, EmbedderMismatchError):
             raise
         except Exception as error:  # A user's backend or service can raise anything.
             if self.options.fail_on_recall_error:
                 raise MemoryRecallError(f"Recall failed. {describe(error)}") from error
-            logger.warning("Recall failed, so this turn runs without memory. %s", describe(error))
-            recalled = Recall(errors=[describe(error)])
+            logger.warning("Recall failed, so this turn runs without memory. %s", with_frames(error))
+            return Recall(errors=[describe(error)])
         if failures(recalled.errors) and self.options.fail_on_recall_error:
             raise MemoryRecallError(f"Recall was incomplete. {' '.join(recalled.errors)}")
-        had = supplied.keys() - question.keys()  # An overridden `recall` may not heed `messages`.
-        zone = as_zone(self.options.timezone) if self.options.timezone else None
-        self.recalled = replace(
-            recalled,
-            history=[message for message in recalled.history if message.id not in had],
-            _dates=recalled._dates or dates_of(Clock(zone).now()),
-        )
-        self.report |= {
-            "history": [message.id for message in self.recalled.history],
-            "relevant": [
-                {"id": hit.message.id, "similarity": round(float(hit.similarity), 4)} for hit in recalled.relevant
-            ],
-            "tokens": recalled.tokens,
-            "errors": list(recalled.errors),
-        }
+        return recalled
+
+    def _fill_report(self, *, counts_tokens: bool) -> None:
+        recalled = self.recalled
+        self.report["history"] = [message.id for message in recalled.history]
+        self.report["relevant"] = [
+            {"id": hit.message.id, "similarity": round(float(hit.similarity), 4)} for hit in recalled.relevant
+        ]
         if self.options.profile:
             self.report["profile"] = list(dict.fromkeys(hit.message.id for hit in recalled.profile))
-        return self.recalled
+        self.report["tokens"] = recalled.tokens if counts_tokens else 0
+        self.report["errors"] = list(recalled.errors)
 
-    def store(self, question: Sequence[BaseMessage], reply: Sequence[BaseMessage]) -> None:
-        ids = self.recalled._question_ids
-        if len(ids) == len(question):
-            question = [message.model_copy(update={"id": known}) for message, known in zip(question, ids, strict=True)]
-        if not (messages := [*question, *reply]):
+    def marker(self) -> Marker:
+        """What a checkpoint must keep for this turn to be resumed, or followed."""
+        assert self.context.branch is not None
+        question, unsigned = list(self._start.question), list(self.injection.unsigned)
+        return Marker(self.ids, self.context.branch, question, self.context.moment, self.injection.digest, unsigned)
+
+    def find_question(self, items: Sequence[Any]) -> int | None:
+        return position_of([*list(self.messages.question.values())[:1], *self._asked], items)
+
+    def prompt(self, messages: Sequence[BaseMessage], injection: Injection | None = None) -> list[Any]:
+        """The agent's messages as the model is to get them."""
+        return [shown.item for shown in (injection or self.injection).apply(messages, self.find_question(messages))]
+
+    def store(self, *, finished: bool = True) -> None:
+        """Commit the question, and the reply if the turn has `finished`."""
+        messages = [self._own_words(message) for message in self.messages.question.values()]
+        if len(self.context.question_ids) == len(messages):
+            known = zip(messages, self.context.question_ids, strict=True)
+            messages = [message.model_copy(update={"id": stored_id}) for message, stored_id in known]
+        if finished:
+            self.context.has_finished = True
+            messages += self.messages.reply(self.options.store_tool_messages)
+        if not messages or not self.options.store or self.context.is_secret:
             return
-        token = storing.set((self.ids.session_id, self.branch))
+        arguments: dict[str, Any] = {"session_id": self.ids.session_id, "user_id": self.ids.user_id}
+        if self.options.metadata and "metadata" in inspect.signature(self.memory.add).parameters:
+            arguments["metadata"] = self.options.metadata
         try:
-            turn = self.memory.add(messages, session_id=self.ids.session_id, user_id=self.ids.user_id)
+            with self.context.active():
+                stored = self.memory.add(messages, **arguments)
         except SessionOwnerError:
             raise
-        except Exception as error:  # Likewise.
+        except Exception as error:  # A user's backend or service can raise anything.
             if self.options.fail_on_store_error:
                 raise MemoryStoreError(f"The turn was not stored. {describe(error)}", messages) from error
-            logger.warning("The turn was not stored. %s", describe(error))
+            logger.warning("The turn was not stored. %s", with_frames(error))
             self.report["errors"] = [*self.report["errors"], describe(error)]
-        else:
-            turn_id = getattr(turn, "id", None)
-            self.report |= {"stored": True, "turn_id": None if turn_id is None else str(turn_id)}
-        finally:
-            storing.reset(token)
+            return
+        turn_id = getattr(stored, "id", None)
+        self.report |= {"stored": True, "turn_id": None if turn_id is None else str(turn_id)}
+        self.report["errors"] = [*self.report["errors"], *self.context.errors]
+
+    def _own_words(self, message: BaseMessage) -> BaseMessage:
+        """An enclosing wrapper may have put its memories in front of the question."""
+        return without_preface(message) if self._is_inside_another else message
 
     @contextmanager
     def entered(self) -> Iterator[None]:
-        """Make this the current turn where no wrapper's config carries it."""
-        token = _entered.set(self)
+        """Make this the turn that `current_recall` and the memory tools see."""
+        token = _running.set(self)
         try:
             yield
         finally:
-            _entered.reset(token)
+            with suppress(ValueError):  # An abandoned async generator is closed in another context.
+                _running.reset(token)
 
 
-def active_turn() -> ActiveTurn | None:
+def running_turn() -> RunningTurn | None:
     """The innermost turn that the calling code runs in."""
-    run = (var_child_runnable_config.get() or {}).get("configurable", {}).get(RUN_KEY)
-    turns = [turn for turn in (run and run.turn, _entered.get()) if turn]
-    return max(turns, key=lambda turn: turn.order, default=None)
+    return _running.get()
+
+
+def outer_ids() -> Ids | None:
+    turn = running_turn()
+    return turn.ids if turn else None
 
 
 def current_recall() -> Recall:
     """What memory gave the running turn, for any node, tool or prompt in it. Outside a turn it is empty."""
-    turn = active_turn()
+    turn = running_turn()
     return turn.recalled if turn else Recall()

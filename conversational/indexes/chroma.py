@@ -5,8 +5,11 @@ from __future__ import annotations
 import hashlib
 import logging
 import os
+import shutil
+import tempfile
 import threading
 import time
+import weakref
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from operator import methodcaller
@@ -26,8 +29,8 @@ T = TypeVar("T")
 
 CALL_SECONDS = 10.0
 _REST_SECONDS = 5.0
-_BATCH = 1000
-_PAGE = 20_000
+# How many records to write, and to read, at a time. Chroma Cloud allows 300 of either.
+_EMBEDDED_BATCH, _EMBEDDED_PAGE, _REMOTE_LIMIT = 1000, 20_000, 300
 # At Chroma's default of 100 for both, a search can get stuck among many alike messages, and miss the one that differs.
 _GRAPH = {"hnsw:space": "ip", "hnsw:construction_ef": 200, "hnsw:search_ef": 400}
 
@@ -38,6 +41,10 @@ class ChromaIndex(Index, ForkAware):
     def __init__(self, target: Any) -> None:
         self._target = target
         self._pid = os.getpid()
+        is_embedded = target is None or isinstance(target, Path)
+        self._batch = _EMBEDDED_BATCH if is_embedded else _REMOTE_LIMIT
+        self.most_results = _EMBEDDED_PAGE if is_embedded else _REMOTE_LIMIT
+        self._scratch: str | None = None
         self._client: Any = None
         self._folder_lock: Any = None
         self._resting_until = 0.0
@@ -74,7 +81,11 @@ class ChromaIndex(Index, ForkAware):
 
         settings = Settings(anonymized_telemetry=False)
         if self._target is None:
-            return chromadb.EphemeralClient(settings)
+            # Not an in-memory client: all of those in a process must have the same settings, the user's too.
+            if self._scratch is None:
+                self._scratch = tempfile.mkdtemp(prefix="conversational-")
+                self._remove_scratch = weakref.finalize(self, _remove_folder, self._scratch, self._pid)
+            return chromadb.PersistentClient(self._scratch, settings)
         if isinstance(self._target, Path):
             self._target.mkdir(0o700, exist_ok=True)
             return chromadb.PersistentClient(self._target, settings)
@@ -120,26 +131,29 @@ class ChromaIndex(Index, ForkAware):
         where = _in_sessions(session_ids)
         ids: list[str] = []
         while True:
-            page = self._call(space, methodcaller("get", where=where, include=[], limit=_PAGE, offset=len(ids)))["ids"]
+            get = methodcaller("get", where=where, include=[], limit=self.most_results, offset=len(ids))
+            page = self._call(space, get)["ids"]
             ids += page
-            if len(page) < _PAGE:
+            if len(page) < self.most_results:
                 return set(_seqs(ids))
 
     def add(self, space: str, vectors: Mapping[tuple[str, int], Vectors]) -> None:
         keys = [(*key, number) for key, passages in vectors.items() for number in range(len(passages))]
         matrix = np.concatenate(list(vectors.values()))
-        for start in range(0, len(keys), _BATCH):
+        for start in range(0, len(keys), self._batch):
             batch = {
-                "ids": [f"{seq}:{number}" for _, seq, number in keys[start : start + _BATCH]],
-                "metadatas": [{"session": _digest(name), "seq": seq} for name, seq, _ in keys[start : start + _BATCH]],
-                "embeddings": matrix[start : start + _BATCH],
+                "ids": [f"{seq}:{number}" for _, seq, number in keys[start : start + self._batch]],
+                "metadatas": [
+                    {"session": _digest(name), "seq": seq} for name, seq, _ in keys[start : start + self._batch]
+                ],
+                "embeddings": matrix[start : start + self._batch],
             }
             self._call(space, methodcaller("upsert", **batch))
 
     def remove(self, space: str, seqs: Collection[int]) -> None:
         listed = list(seqs)
-        for start in range(0, len(listed), _BATCH):
-            where = {"seq": {"$in": listed[start : start + _BATCH]}}
+        for start in range(0, len(listed), self._batch):
+            where = {"seq": {"$in": listed[start : start + self._batch]}}
             self._call(space, methodcaller("delete", where=where))
 
     def nearest(self, space: str, session_ids: Sequence[str], vector: Vectors, count: int) -> list[int]:
@@ -154,6 +168,13 @@ class ChromaIndex(Index, ForkAware):
         self._disconnect()
         if self._folder_lock is not None:
             self._folder_lock.release()
+        if self._scratch:
+            self._remove_scratch()
+
+
+def _remove_folder(folder: str, pid: int) -> None:
+    if os.getpid() == pid:  # A forked child leaves it to its parent.
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _digest(session_id: str) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from conversational.embedders.base import Vectors
 from conversational.recall.columns import Column
@@ -38,9 +39,11 @@ class Matrix:
         held, starts = np.unique(self._seqs.values, return_index=True)
         self._starts = dict(zip(held.tolist(), starts.tolist(), strict=True))
 
-    def nearest(self, vector: Vectors, count: int) -> list[int]:
+    def nearest(self, vector: Vectors, count: int, hidden: ArrayLike = ()) -> list[int]:
+        """The `seq`s of the nearest passages. Those of `hidden` `seq`s come last."""
         # Not BLAS: its threads spin on after the call, and fight the embedder for the processor.
         distances = -np.vecdot(self._vectors.values, vector)
+        distances[np.isin(self._seqs.values, hidden)] = np.inf
         best = np.argpartition(distances, count)[:count] if count < len(distances) else np.arange(len(distances))
         seqs: list[int] = self._seqs.values[best[np.argsort(distances[best], kind="stable")]].tolist()
         return seqs

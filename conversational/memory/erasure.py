@@ -1,31 +1,43 @@
-"""Decide what an erasure covers. A filter never widens by accident."""
+"""The one path by which anything leaves a memory. A filter never widens by accident."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
 
-from conversational.backends.base import Backend
+from conversational.backends.base import Backend, atomic, delete_pins_of
 from conversational.errors import InvalidInputError
 from conversational.inputs import UNSET, as_timestamp, filter_id
+from conversational.memory.cache import ScopeCache, owner_of
+from conversational.memory.notes.rows import erase_notes
+from conversational.memory.retriever import Retriever
+from conversational.memory.scope import ScopeKey
+from conversational.messages import annotations_of
+from conversational.metadata import Where, as_where, matches
 from conversational.records import Record
 
 
-@dataclass(frozen=True)
-class Doomed:
-    """What goes of one session."""
+class Selection(NamedTuple):
+    """What goes of one session. If it goes `whole`, its pins and its owner do too."""
 
+    session_id: str
     owner: str | None
-    seqs: list[int]
-    whole: bool
+    records: Sequence[Record]
+    whole: bool = False
 
 
 @dataclass(frozen=True)
-class Target:
+class Filter:
+    """The arguments of `forget`. A record goes if it matches all that are set."""
+
     session_id: str | None
     user_id: str | None
     turn_id: str | None
+    message_id: str | None
     before: float | None
+    where: Where | None
 
     @classmethod
     def parse(
@@ -35,37 +47,138 @@ class Target:
         turn_id: object = UNSET,
         before: object = UNSET,
         all_sessions: object = False,
-    ) -> Target:
-        target = cls(
+        message_id: object = UNSET,
+        where: object = UNSET,
+    ) -> Filter:
+        parsed = cls(
             filter_id(session_id, "session_id"),
             filter_id(user_id, "user_id"),
             filter_id(turn_id, "turn_id"),
+            filter_id(message_id, "message_id"),
             None if before is UNSET else as_timestamp(before, "before"),
+            None if where is UNSET else as_where(where),
         )
-        if not (target.session_id or target.user_id or target.turn_id):
-            if target.before is None:
-                raise InvalidInputError("Say what to forget: pass session_id, user_id, turn_id or before.")
-            if all_sessions is not True:
-                raise InvalidInputError(
-                    "`before` alone erases from every session. Confirm that with all_sessions=True."
-                )
-        return target
+        if where is not UNSET and not parsed.where:
+            raise InvalidInputError("where is empty or None. Name a key and its value, or leave it out.")
+        if parsed.session_id or parsed.user_id:
+            return parsed
+        if parsed.message_id or parsed.where:
+            raise InvalidInputError("message_id and where each need a scope. Pass session_id or user_id too.")
+        if not parsed.turn_id and parsed.before is None:
+            raise InvalidInputError("Say what to forget: pass session_id, user_id, turn_id or before.")
+        if not parsed.turn_id and all_sessions is not True:
+            raise InvalidInputError("`before` alone erases from every session. Confirm that with all_sessions=True.")
+        return parsed
 
     @property
-    def is_whole_user(self) -> bool:
-        return self.session_id is None and self.turn_id is None and self.before is None
+    def takes_whole_sessions(self) -> bool:
+        return (self.turn_id, self.message_id, self.before, self.where) == (None, None, None, None)
 
-    def select(self, log: Backend) -> dict[str, Doomed]:
-        whole = self.turn_id is None and self.before is None
-        doomed = {}
-        for session in log.sessions(session_id=self.session_id, user_id=self.user_id):
-            seqs = [record.seq for record in log.read(session.session_id) if self._covers(record)]
-            if seqs or whole:
-                doomed[session.session_id] = Doomed(session.user_id, seqs, whole)
-        return doomed
+    def select(self, log: Backend, session_id: str | None = None) -> list[Selection]:
+        selected = []
+        for session in log.sessions(session_id=session_id or self.session_id, user_id=self.user_id):
+            records = [record for record in log.read(session.session_id) if self._covers(record)]
+            if records or self.takes_whole_sessions:
+                selected.append(Selection(session.session_id, session.user_id, records, self.takes_whole_sessions))
+        return selected
 
     def _covers(self, record: Record) -> bool:
-        return self.turn_id in (None, record.turn_id) and (self.before is None or record.at < self.before)
+        return (
+            self.turn_id in (None, record.turn_id)
+            and self.message_id in (None, record.id)
+            and (self.before is None or record.at < self.before)
+            and (not self.where or matches(annotations_of(record).metadata or {}, self.where))
+        )
+
+
+class Eraser:
+    """Each erasure selects and deletes in one transaction, with the notes made from what goes. Then it takes the same
+    out of this process's caches, its queue and its index, and lastly out of the storage's journal.
+    """
+
+    def __init__(self, log: Backend, scopes: ScopeCache, retriever: Retriever) -> None:
+        self._log, self._scopes, self._retriever = log, scopes, retriever
+
+    def forget(self, chosen: Filter) -> int:
+        log = self._log
+        if chosen.session_id:
+            count = self._erase(owner_of(log, chosen.session_id), chosen.session_id, partial(chosen.select, log))
+        elif chosen.user_id:
+            count = self._erase(chosen.user_id, None, partial(chosen.select, log), pins=chosen.takes_whole_sessions)
+        else:  # One session at a time, so that other users are not held up.
+            found = [(selection.owner, selection.session_id) for selection in chosen.select(log)]
+            count = sum(self._erase(owner, name, partial(chosen.select, log, name)) for owner, name in found)
+        log.scrub()
+        return count
+
+    def undo(self, session_id: str) -> int:
+        owner = owner_of(self._log, session_id)
+
+        def last_turn() -> list[Selection]:
+            records = self._log.read(session_id)
+            turn = [record for record in records if record.turn_id == records[-1].turn_id]
+            return [Selection(session_id, owner, turn)] if turn else []
+
+        # On a backend with no transactions, another process may take the same turn first.
+        while not (count := self._erase(owner, session_id, last_turn)) and last_turn():
+            pass
+        self._log.scrub()
+        return count
+
+    def trim(self, session_id: str, user_id: str | None, limit: int) -> None:
+        if not any(summary.messages > limit for summary in self._log.sessions(session_id=session_id)):
+            return
+        with self._scopes.open(self._log, ScopeKey(session_id, None)) as scope:
+            oldest = oldest_turns(scope.sessions.get(session_id, []), limit)
+        if oldest:
+            self._erase(user_id, session_id, lambda: [Selection(session_id, user_id, oldest)])
+
+    def replace(self, session_id: str, user_id: str | None, message_id: str, edit: Callable[[Record], Record]) -> None:
+        """Put `edit`'s result in a message's place. The old text goes as if it had been forgotten."""
+        log, owner = self._log, owner_of(self._log, session_id)
+        with atomic(log, owner, session_id):
+            if user_id:
+                Backend.check_owner(owner_of(log, session_id), user_id)
+            old = next((record for record in log.read(session_id) if record.id == message_id), None)
+            if old is None or (user_id and owner != user_id):
+                raise InvalidInputError("That session has no such message. browse() lists its messages and their ids.")
+            log.replace_record(new := edit(old))
+            erase_notes(log, owner, {session_id: [old.seq]})
+        self._let_go([Selection(session_id, owner, [old])])
+        self._retriever.edited(new, owner)
+        log.scrub()
+
+    def _erase(
+        self, user_id: str | None, session_id: str | None, select: Callable[[], list[Selection]], *, pins: bool = False
+    ) -> int:
+        log, count = self._log, 0
+        with atomic(log, user_id, session_id):
+            if selected := select():
+                seqs = {selection.session_id: [record.seq for record in selection.records] for selection in selected}
+                erase_notes(log, user_id, seqs)
+                count = log.delete(
+                    {item.session_id: None if item.whole else seqs[item.session_id] for item in selected}
+                )
+            if pins and user_id:
+                delete_pins_of(log, user_id)
+        if pins:
+            self._scopes.evict(ScopeKey(None, user_id))
+        self._let_go(selected)
+        self._retriever.renote(user_id, session_id)
+        return count
+
+    def _let_go(self, selected: Sequence[Selection]) -> None:
+        by_scope: dict[ScopeKey, list[Record]] = {}
+        for selection in selected:
+            if selection.whole:
+                self._scopes.evict(ScopeKey(selection.session_id, None))
+            for key in {ScopeKey(selection.session_id, None), ScopeKey.widest(selection.session_id, selection.owner)}:
+                by_scope.setdefault(key, []).extend(selection.records)
+        for key, records in by_scope.items():
+            if scope := self._scopes.cached(key):
+                with self._scopes.locked(scope):
+                    scope.discard(records)
+        self._retriever.erased([record.seq for selection in selected for record in selection.records])
 
 
 def oldest_turns(records: Sequence[Record], limit: int) -> Sequence[Record]:

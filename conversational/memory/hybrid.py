@@ -31,9 +31,13 @@ class HybridRetriever(Retriever):
             with suppress(EmbeddingError, StorageError):
                 self._vectorizer.spaces.confirm()
 
-    def stored(self, records: Sequence[Record], user_id: str | None) -> None:
+    def stored(self, records: Sequence[Record], user_id: str | None, *, imported: bool) -> None:
         if self._vectorizer and records:
             self._vectorizer.queue(records, user_id or records[0].session_id)
+
+    def edited(self, record: Record, user_id: str | None) -> None:
+        if self._vectorizer:
+            self._vectorizer.embed_again(record, user_id or record.session_id)
 
     def copied(self, originals: Sequence[Record], copies: Sequence[Record]) -> None:
         if self._vectorizer:
@@ -53,7 +57,7 @@ class HybridRetriever(Retriever):
         with reporting("Embedding", progress) as report:
             return self._vectorizer.reindex(log, report)
 
-    def flush(self, log: Backend) -> bool:
+    def flush_vectors(self, log: Backend) -> bool:
         return not self._vectorizer or self._vectorizer.flush(log)
 
     def close(self) -> None:

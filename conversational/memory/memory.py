@@ -3,44 +3,41 @@
 from __future__ import annotations
 
 import logging
-import os
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
 from datetime import date, datetime
-from typing import Any, NoReturn, Self
+from functools import partial
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 from uuid import UUID, uuid4
 
 from langchain_core.messages import BaseMessage
 
 from conversational import display
 from conversational.backends import Backend, Location, open_backend
-from conversational.clock import Clock, as_zone, at_offset
-from conversational.concurrency import in_thread
-from conversational.errors import InvalidInputError, MemoryRecallError, StorageError, describe, failures
-from conversational.inputs import UNSET, as_count, as_id, as_timestamp, filter_id, offset_of, optional_id, storable
-from conversational.memory import erasure, transfer
-from conversational.memory.cache import Scope, ScopeCache
+from conversational.clock import at_offset
+from conversational.concurrency import in_thread, off_loop
+from conversational.errors import InvalidInputError, StorageError, with_frames
+from conversational.inputs import UNSET, as_count, as_id, as_timestamp, filter_id, offset_of, optional_id
+from conversational.memory import browsing, pinning, recalling, storing, transfer
+from conversational.memory.cache import ScopeCache, owner_of
+from conversational.memory.erasure import Eraser, Filter
 from conversational.memory.progress import Progress
-from conversational.memory.retriever import ProfileOnlyRetriever, Request, Retriever
-from conversational.messages import MAX_TEXT_CHARS, Annotations, annotations_of, as_messages, to_message, to_record
+from conversational.memory.retriever import ProfileOnlyRetriever, Retriever
+from conversational.memory.scope import ScopeKey
+from conversational.memory.turn_context import active_metadata, context_of
+from conversational.messages import Annotations, as_messages, to_message, to_record, with_text
+from conversational.metadata import as_metadata
 from conversational.options import Options
-from conversational.recall.branches import Branch
-from conversational.recall.budget import OVER_BUDGET, Retrieved, fit
-from conversational.recall.prompt import dates_of
-from conversational.recall.window import FORK_MARK, Supplied, recent_window
-from conversational.records import Dropped, Hit, Recall, Record, Session, Turn
+from conversational.records import UNREADABLE, Hit, Recall, Record, Session, Turn
+from conversational.textfiles import File
+
+if TYPE_CHECKING:
+    from langchain_core.retrievers import BaseRetriever
 
 logger = logging.getLogger("conversational")
 
 Id = str | int | UUID
 Time = datetime | date | str | float
-
-
-# The session and branch of the turn that a wrapper is storing. Not an argument, which an overridden `add` could drop.
-storing: ContextVar[tuple[str | None, Branch | None]] = ContextVar("conversational_storing", default=(None, None))
 
 
 class Memory:
@@ -56,73 +53,48 @@ class Memory:
         self._max_messages = None if max_messages is None else as_count(max_messages, "max_messages", least=1)
         self._cache_bytes = as_count(cache_mb, "cache_mb") << 20
         self._scopes = ScopeCache(self._cache_bytes)
-        self._backend = open_backend(location)
+        self._backend = off_loop(partial(open_backend, location))
 
-    def add(self, messages: Any, *, session_id: Id, user_id: Id | None = None, at: Time | None = None) -> Turn:
+    def add(
+        self,
+        messages: Any,
+        *,
+        session_id: Id,
+        user_id: Id | None = None,
+        at: Time | None = None,
+        metadata: Mapping[str, Any] | None = None,
+    ) -> Turn:
         """Store one turn, atomically and durably. A message whose id the session already has is not stored again."""
         session, user = as_id(session_id, "session_id"), optional_id(user_id, "user_id")
         when = round(time.time(), 6) if at is None else as_timestamp(at, "at")
-        wrapped = storing.get()[0] == session
-        branch = storing.get()[1] if wrapped else None
-        turn_id = uuid4().hex
-        annotations = Annotations(offset_of(at))
-        records = [to_record(m, session, turn_id, when, str(branch or ""), annotations) for m in as_messages(messages)]
+        annotations = Annotations(offset_of(at), as_metadata(active_metadata() if metadata is None else metadata))
+        context = context_of(session)
+        turn_id, branch = (context.turn_id, str(context.branch or "")) if context else (uuid4().hex, "")
+        records = [to_record(message, session, turn_id, when, branch, annotations) for message in as_messages(messages)]
         if not records:
             raise InvalidInputError("messages is empty. Pass at least one message.")
-        if branch:
-            records = self._renamed_for_fork(records, user, branch)
-        stored = self._append(session, user, records)
-        if wrapped and stored and stored[0].role == "user" and stored[-1].id != records[-1].id:
-            # A new question was answered under an old id, by a model's cache or a constant message.
-            stored += self._append(session, user, [records[-1]._replace(id=str(uuid4()))])
+        stored = storing.append(self._log, self._scopes, user, records, context, trims=self._max_messages is not None)
+        self._after_storing(stored, user)
         if not stored:
             earlier = (record for record in self._log.read(session) if record.id == records[-1].id)
             turn_id, when = next(((record.turn_id, record.at) for record in earlier), (turn_id, when))
-        return Turn(
-            turn_id, session, user, at_offset(when, annotations.offset), [to_message(record) for record in stored]
-        )
+        return Turn(turn_id, session, user, at_offset(when, annotations.offset), list(map(to_message, stored)))
 
     def recall(self, query: str, *, session_id: Id, user_id: Id | None = None, **options: Any) -> Recall:
         """What a turn that asks `query` would get. Takes `with_memory`'s options.
 
-        `messages=` names messages that the agent will have anyway; they are not recalled again.
+        `messages=` names messages that the agent will have anyway; they are not recalled again. `explain=` takes a
+        message's id, or some of its words, and makes `.dropped` say why that one message is or is not recalled.
         """
-        messages = as_messages(options.pop("messages", ()))
-        branch = options.pop("_branch", None)
+        messages, explain = as_messages(options.pop("messages", ())), options.pop("explain", None)
         chosen = Options.parse(options)
         session, user = as_id(session_id, "session_id"), optional_id(user_id, "user_id")
         if not chosen.enabled:
             return Recall()
-        supplied = Supplied(messages, session)
-        zone = as_zone(chosen.timezone) if chosen.timezone else None
-        search = self._retriever.start(
-            Request(query, chosen.long_term_messages, chosen.min_similarity, chosen.profile_tokens, zone)
+        wanted = optional_id(explain, "explain")
+        return recalling.recall(
+            self._log, self._scopes, self._retriever, query, session, user, messages, chosen, wanted
         )
-        with self._scope(session, user, claim=True) as scope:
-            hidden = scope.lineage.abandoned(session, branch)
-            records = scope.sessions.get(session, [])
-            window = recent_window(records, chosen.short_term_messages, chosen.max_context_tokens, hidden, supplied)
-            clock = Clock(zone, scope.latest_offset)
-            if search:
-                search.prepare(scope, hidden, window, supplied)
-        pins = self._log.pins(session_id=session, user_id=user)
-        # A session's pin overrides its user's pin of the same key.
-        pins = list({pin.key: pin for pin in sorted(pins, key=lambda pin: pin.user_id is None)}.values())
-        days = [
-            clock.local(r.at, annotations_of(r).offset).date() for r in reversed(window.records) if r.role != "tool"
-        ]
-        retrieved, errors = Retrieved(), []
-        if search:
-            search.wait(for_turn=True)
-            with self._scopes.again(scope):
-                retrieved, errors = search.for_turn(), search.errors
-        if failures(errors) and chosen.fail_on_recall_error:
-            raise MemoryRecallError(" ".join(errors))
-        retrieved.dropped[:0] = [Dropped(record.id, OVER_BUDGET, record.text[:200]) for record in window.overflow]
-        dates = dates_of(clock.now(), days)
-        recall = fit(pins, window.turns, retrieved, dates, chosen.max_context_tokens, chosen.profile_tokens)
-        older = sum(message.id in window.older for message in recall.history)
-        return replace(recall, errors=errors, _older=older, _question_ids=window.question_ids)
 
     def search(
         self,
@@ -132,17 +104,49 @@ class Memory:
         user_id: Id | None = None,
         limit: int = 5,
         min_similarity: float = 0.5,
+        after: Time | None = None,
+        before: Time | None = None,
+        where: Mapping[str, Any] | None = None,
     ) -> list[Hit]:
         raise InvalidInputError(f"{type(self).__name__} cannot search. Open the same location with VectorMemory.")
+
+    def as_retriever(self, *, session_id: Id | None = None, user_id: Id | None = None, **options: Any) -> BaseRetriever:
+        """A LangChain retriever over `search`, which takes the options."""
+        from conversational.memory.as_retriever import MemoryRetriever
+
+        def search(query: str) -> list[Hit]:
+            return self.search(query, session_id=session_id, user_id=user_id, **options)
+
+        search("")  # Refuses bad arguments now, and not in the middle of a chain.
+        return MemoryRetriever(search=search)
+
+    def browse(
+        self,
+        *,
+        session_id: Id | None = None,
+        user_id: Id | None = None,
+        after: Time | None = None,
+        before: Time | None = None,
+        where: Mapping[str, Any] | None = None,
+        limit: int = 50,
+        offset: int = 0,
+    ) -> list[Hit]:
+        """A session's messages, or all of a user's, newest first. `after` is included, and `before` is not."""
+        session, user = self._ids(session_id, user_id)
+        bounds, page = browsing.Bounds.parse(after, before, where), browsing.page(limit, offset)
+        if session and user and owner_of(self._log, session) != user:
+            return []
+        with self._scopes.open(self._log, ScopeKey(session, None if session else user)) as scope:
+            return browsing.browse(scope, bounds, page)
 
     def history(self, session_id: Id, limit: int | None = None) -> list[BaseMessage]:
         """The session's messages in the order in which they were stored; with `limit`, only the latest."""
         session = as_id(session_id, "session_id")
         count = None if limit is None else as_count(limit, "limit")
-        with self._scope(session, None) as scope:
+        with self._scopes.open(self._log, ScopeKey(session, None)) as scope:
             records = scope.sessions.get(session, [])
             latest = records[0 if count is None else max(0, len(records) - count) :]
-        return [to_message(record) for record in latest]
+        return [to_message(record) for record in latest if record.role != UNREADABLE]
 
     def count(self, session_id: Id) -> int:
         return sum(session.messages for session in self._log.sessions(session_id=as_id(session_id, "session_id")))
@@ -160,18 +164,27 @@ class Memory:
         turn_id: str = UNSET,
         before: Time = UNSET,
         all_sessions: bool = False,
+        message_id: Id = UNSET,
+        where: Mapping[str, Any] = UNSET,
     ) -> int:
         """Erase what matches every given filter, and return the number of messages.
 
         A whole session or user takes its pins along. A filter that is None or empty raises; it never matches all.
         """
-        target = erasure.Target.parse(session_id, user_id, turn_id, before, all_sessions)
-        return self._erase(target.select(self._log), target.user_id if target.is_whole_user else None)
+        return self._eraser.forget(Filter.parse(session_id, user_id, turn_id, before, all_sessions, message_id, where))
 
     def undo(self, session_id: Id) -> int:
         """Forget the session's last turn, and return the number of messages."""
-        records = self._log.read(as_id(session_id, "session_id"))
-        return self.forget(session_id=session_id, turn_id=records[-1].turn_id) if records else 0
+        return self._eraser.undo(as_id(session_id, "session_id"))
+
+    def edit(self, message_id: Id, text: str, *, session_id: Id, user_id: Id | None = None) -> None:
+        """Replace a message's text. It keeps its place and its time, and the old text is erased as by `forget`."""
+        if not isinstance(text, str) or not text.strip():
+            raise InvalidInputError(
+                "text must be a string that is not empty. Use forget(message_id=...) to remove one."
+            )
+        session, user = as_id(session_id, "session_id"), optional_id(user_id, "user_id")
+        self._eraser.replace(session, user, as_id(message_id, "message_id"), partial(with_text, text=text))
 
     def copy_session(self, source: Id, target: Id) -> int:
         """Fork a session, with its pins and its owner, into a new one. Returns the number of messages."""
@@ -184,51 +197,29 @@ class Memory:
 
         With both ids, the pin is the session's, and the session must be that user's or nobody's yet.
         """
-        if not isinstance(text, str) or not text.strip() or len(text) > MAX_TEXT_CHARS:
-            raise InvalidInputError(
-                f"A pin's text must be a string of 1 to {MAX_TEXT_CHARS:,} characters. Use unpin to remove one."
-            )
-        key, (session, user) = as_id(key, "key"), self._ids(session_id, user_id)
-        if session:
-            self._log.append(session, user or self._owner(session), [])
-        self._log.set_pin(key, storable(text), session_id=session, user_id=None if session else user)
+        pinning.pin(self._log, as_id(key, "key"), pinning.as_text(text), *self._ids(session_id, user_id))
 
     def unpin(self, key: str, *, session_id: Id | None = None, user_id: Id | None = None) -> bool:
         """Erase a pin that `pin` set with the same ids, and return whether there was one."""
-        key, (session, user) = as_id(key, "key"), self._ids(session_id, user_id)
-        scope = {"session_id": session, "user_id": None if session else user}
-        existed = any(pin.key == key for pin in self._log.pins(**scope))
-        self._log.set_pin(key, None, **scope)
-        self._log.scrub()
-        return existed
+        return pinning.unpin(self._log, as_id(key, "key"), *self._ids(session_id, user_id))
 
     def pins(self, *, session_id: Id | None = None, user_id: Id | None = None) -> dict[str, str]:
         """Pinned texts by key. With both ids, what a turn gets: the user's pins, overridden by the session's."""
-        session, user = self._ids(session_id, user_id)
-        pins = self._log.pins(session_id=session, user_id=user)
-        return {pin.key: pin.text for pin in sorted(pins, key=lambda pin: (pin.user_id is None, pin.key))}
+        return {pin.key: pin.text for pin in pinning.pins_for(self._log, *self._ids(session_id, user_id))}
 
-    def dump(self, path: str | os.PathLike[str], *, session_id: Id = UNSET, user_id: Id = UNSET) -> int:
-        """Write lossless JSON Lines, of everything unless filtered. Returns the number of messages."""
+    def dump(self, path: File, *, session_id: Id = UNSET, user_id: Id = UNSET) -> int:
+        """Write lossless JSON Lines to a path or an open file, of everything unless filtered. Counts the messages."""
         return transfer.dump(self._log, path, filter_id(session_id, "session_id"), filter_id(user_id, "user_id"))
 
     def load(
-        self,
-        path: str | os.PathLike[str],
-        *,
-        session_id: Id | None = None,
-        user_id: Id | None = None,
-        progress: Progress | None = None,
+        self, path: File, *, session_id: Id | None = None, user_id: Id | None = None, progress: Progress | None = None
     ) -> int:
         """Import a dump or another transcript into the given ids, and return the number of new messages.
 
-        The whole file is checked before anything is stored. Loading twice stores once. `progress` is called with
-        the messages done and their total; without it, a terminal shows a bar.
+        It may be a path, an open file, a folder or a zip. All of it is checked before anything is stored, and loading
+        twice stores once. `progress` gets the messages done and their total; without it, a terminal shows a bar.
         """
-        ids = optional_id(session_id, "session_id"), optional_id(user_id, "user_id")
-        stored = transfer.load(self._log, path, *ids, self._append_in_bulk, self._max_messages, progress)
-        self.flush()
-        return stored
+        return self._load([path], session_id, user_id, progress)
 
     def reindex(self, *, progress: Progress | None = None) -> int:
         """Rebuild all vectors with this embedder, and return the number of messages. Resumes if interrupted."""
@@ -236,13 +227,13 @@ class Memory:
 
     def flush(self) -> bool:
         """Wait for pending embeddings. False means that the embedder is failing; they are retried later."""
-        return self._backend is None or self._retriever.flush(self._backend)
+        return self._backend is None or self._retriever.flush_vectors(self._backend)
 
     def close(self) -> None:
         """Flush, and release the storage. Text is durable as soon as `add` returns, so skipping this loses none."""
         if self._backend is not None:
             backend, self._backend = self._backend, None
-            self._scopes.evict()
+            self._scopes.clear()
             try:
                 self._retriever.close()
             finally:
@@ -298,8 +289,9 @@ class Memory:
             raise StorageError("This memory is closed. Open its location again.")
         return self._backend
 
-    def _owner(self, session: str) -> str | None:
-        return next((summary.user_id for summary in self._log.sessions(session_id=session)), None)
+    @property
+    def _eraser(self) -> Eraser:
+        return Eraser(self._log, self._scopes, self._retriever)
 
     def _ids(self, session_id: Id | None, user_id: Id | None) -> tuple[str | None, str | None]:
         """One scope, or a session together with a user who may use it."""
@@ -307,68 +299,30 @@ class Memory:
         if session is None and user is None:
             raise InvalidInputError("Name a scope: pass session_id or user_id.")
         if session and user:
-            Backend.check_owner(self._owner(session), user)
+            Backend.check_owner(owner_of(self._log, session), user)
         return session, user
 
-    @contextmanager
-    def _scope(self, session: str | None, user: str | None, *, claim: bool = False) -> Iterator[Scope]:
-        """The user's records, or else the session's, up to date and locked. `claim` enforces who owns the session."""
-        log = self._log
-        with self._scopes.use((None, user) if user else (session, None)) as scope:
-            summaries = log.sessions(user_id=user) if user else log.sessions(session_id=session)
-            if claim and session and not user:
-                Backend.check_owner(summaries[0].user_id if summaries else None, None)
-            elif claim and session and all(summary.session_id != session for summary in summaries):
-                try:
-                    log.append(session, user, [])
-                except StorageError:  # Storage that cannot be written can still be read by those who may.
-                    Backend.check_owner(self._owner(session), user)
-                summaries = log.sessions(user_id=user)
-            scope.refresh(log, summaries)
-            yield scope
+    def _load(
+        self, files: Sequence[File], session_id: Id | None, user_id: Id | None, progress: Progress | None = None
+    ) -> int:
+        def append(user: str | None, records: Sequence[Record]) -> list[Record]:
+            self._retriever.keep_pace()
+            stored = storing.append(self._log, self._scopes, user, records)
+            self._after_storing(stored, user, imported=True)
+            return stored
 
-    def _append(self, session: str, user: str | None, records: Sequence[Record]) -> list[Record]:
-        first_of_each_id = {record.id: record for record in reversed(records)}
-        stored = self._log.append(
-            session, user, [record for record in records if first_of_each_id.pop(record.id, None)]
-        )
-        self._retriever.stored(stored, user)
-        if self._max_messages is not None and stored:
-            try:
-                self._trim(session, user, self._max_messages)
-            except StorageError as error:
-                logger.warning("The turn is stored, but older ones were not yet trimmed. %s", describe(error))
-        return stored
-
-    def _append_in_bulk(self, session: str, user: str | None, records: Sequence[Record]) -> list[Record]:
-        self._retriever.keep_pace()
-        return self._append(session, user, records)
-
-    def _trim(self, session: str, user: str | None, limit: int) -> None:
-        with self._scope(session, user) as scope:
-            if oldest := erasure.oldest_turns(scope.sessions.get(session, []), limit):
-                self._log.delete({session: [record.seq for record in oldest]})
-                scope.remove(oldest)
-        self._retriever.erased([record.seq for record in oldest])
-
-    def _erase(self, doomed: dict[str, erasure.Doomed], pins_of_user: str | None) -> int:
-        log = self._log
-        count = log.delete({name: None if item.whole else item.seqs for name, item in doomed.items()}) if doomed else 0
-        for pin in log.pins(user_id=pins_of_user) if pins_of_user else ():
-            log.set_pin(pin.key, None, user_id=pins_of_user)
-        self._scopes.evict([key for name, item in doomed.items() for key in ((name, None), (None, item.owner))])
-        self._retriever.erased([seq for item in doomed.values() for seq in item.seqs])
-        log.scrub()
+        ids = optional_id(session_id, "session_id"), optional_id(user_id, "user_id")
+        count = transfer.load(self._log, files, *ids, append, self._max_messages, progress)
+        self._retriever.flush_vectors(self._log)
         return count
 
-    def _renamed_for_fork(self, records: list[Record], user: str | None, branch: Branch) -> list[Record]:
-        """A replayed or edited message has the id of its original, which stays in the log on the abandoned branch."""
-        session = records[0].session_id
-        with self._scope(session, user, claim=True) as scope:
-            hidden = scope.lineage.abandoned(session, branch)
-            held = scope.sessions.get(session, []) if hidden else []
-            taken = {old.id for old in held if old.seq in hidden and old.branch != str(branch)}
-        return [new._replace(id=f"{new.id}{FORK_MARK}{branch.key}") if new.id in taken else new for new in records]
+    def _after_storing(self, stored: Sequence[Record], user: str | None, *, imported: bool = False) -> None:
+        self._retriever.stored(stored, user, imported=imported)
+        if self._max_messages is not None and stored:
+            try:
+                self._eraser.trim(stored[0].session_id, user, self._max_messages)
+            except StorageError as error:
+                logger.warning("The turn is stored, but older ones were not yet trimmed. %s", with_frames(error))
 
 
 class SimpleMemory(Memory):

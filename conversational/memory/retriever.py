@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from datetime import tzinfo
 from typing import TYPE_CHECKING
 
@@ -26,6 +27,11 @@ class Request:
     min_similarity: float
     profile_tokens: int = 0
     zone: tzinfo | None = None
+    now: float = field(default_factory=time.time)
+    # The id, or some words, of a message whose fate is to be explained.
+    explain: str | None = None
+    # Whether the start of the session has been trimmed from the model's view.
+    wants_summary: bool = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.text, str):
@@ -42,8 +48,14 @@ class Retriever(ABC):
     def check(self) -> None:  # noqa: B027
         """Raise if recall is bound to fail."""
 
-    def stored(self, records: Sequence[Record], user_id: str | None) -> None:  # noqa: B027
+    def stored(self, records: Sequence[Record], user_id: str | None, *, imported: bool) -> None:  # noqa: B027
         """These records of one session have been committed."""
+
+    def edited(self, record: Record, user_id: str | None) -> None:  # noqa: B027
+        """This record has a new text."""
+
+    def renote(self, user_id: str | None, session_id: str | None) -> None:  # noqa: B027
+        """Some of this user's or session's notes may have been erased."""
 
     def copied(self, originals: Sequence[Record], copies: Sequence[Record]) -> None:  # noqa: B027
         """These records have been committed, with the same texts as their originals."""
@@ -57,7 +69,7 @@ class Retriever(ABC):
     def reindex(self, log: Backend, progress: Progress | None) -> int:
         return 0
 
-    def flush(self, log: Backend) -> bool:
+    def flush_vectors(self, log: Backend) -> bool:
         return True
 
     def close(self) -> None:  # noqa: B027
@@ -72,4 +84,4 @@ class ProfileOnlyRetriever(Retriever):
             return None
         from conversational.memory.search import Search
 
-        return Search(Request(request.text, 0, request.min_similarity, request.profile_tokens, request.zone), None)
+        return Search(replace(request, limit=0), None)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -15,10 +14,10 @@ from conversational.clock import Clock
 from conversational.concurrency import in_background
 from conversational.display import counted
 from conversational.errors import STILL_EMBEDDING, EmbeddingError, describe
-from conversational.memory.cache import Scope
 from conversational.memory.embedding.identity import Space
 from conversational.memory.embedding.vectorizer import WORTH_A_JUDGE, Vectorizer
 from conversational.memory.retriever import Request
+from conversational.memory.scope import Scope
 from conversational.memory.search_index import SearchIndex
 from conversational.recall.budget import Retrieved
 from conversational.recall.columns import Vectors
@@ -26,7 +25,7 @@ from conversational.recall.hits import as_hit, quoted_hit, whole_message
 from conversational.recall.ranker import episodes
 from conversational.recall.ranker.meaning import Meaning
 from conversational.recall.ranker.query import Query, asks_to_carry_on, gist, read_query
-from conversational.recall.ranker.ranking import NEXT_TO_A_MATCH, Ranker, Ranking
+from conversational.recall.ranker.ranking import NEXT_TO_A_MATCH, Ranker, Ranking, too_low
 from conversational.recall.ranker.signals import WordSignals, measure
 from conversational.recall.scale import Scale
 from conversational.recall.statements.profile import choose_profile
@@ -132,8 +131,9 @@ class Search:
         clock = reading.query.clock
         dropped = [Dropped(found.record.id, "adds nothing new", found.excerpt[:200]) for found in ranking.repeats]
         for record, similarity in ranking.unrelated:
-            shown = math.floor(similarity * 100) / 100  # Rounded up, it could reach the threshold that it missed.
-            dropped.append(Dropped(record.id, f"similarity {shown:.2f} is too low", record.text[:200]))
+            dropped.append(Dropped(record.id, too_low(similarity), record.text[:200]))
+        if ranking.explanation:
+            dropped.insert(0, ranking.explanation)
         retrieved = Retrieved([as_hit(found, clock) for found in ranking.found], dropped)
         if tokens := self._request.profile_tokens:
             shown_seqs = [found.record.seq for found in ranking.found]
@@ -157,7 +157,7 @@ class Search:
             return self._reading
         self._reading = None
         if len(corpus) and not (hidden := self._hidden()).all():
-            clock = Clock(self._request.zone, self._scope.latest_offset)
+            clock = Clock(self._request.zone, self._scope.latest_offset, self._request.now)
             query = read_query(self._text, corpus, clock, self._window.last_turn)
             self._reading = _Reading(corpus.version, query, hidden, WordSignals(corpus, query, hidden))
         return self._reading
@@ -168,10 +168,10 @@ class Search:
         if supplied.wordings:
             hidden = np.isin(corpus["wording"], [hash(wording) for wording in supplied.wordings])
         hidden[corpus.rows_of(self._excluded | self._window.seqs)] = True
-        if supplied.wordings or supplied.question_has_ids:
-            # The caller may have a message under its id but in other words, such as before redaction.
-            own = self._scope.sessions.get(supplied.session_id, [])
-            hidden[corpus.rows_of(record.seq for record in own if supplied.has_id(record))] = True
+        # The caller may have a message under its id but in other words, such as before redaction.
+        by_id = self._scope.by_id.get(supplied.session_id, {})
+        named = (by_id[name] for name in (*supplied.earlier_ids, *supplied.question_ids) if name in by_id)
+        hidden[corpus.rows_of(record.seq for record in named if supplied.has_id(record))] = True
         if len(self._scope.sessions) > 1 and self._window.seqs:  # A copied session has the window's messages too.
             shown = corpus.rows_of(self._window.seqs)
             hidden |= np.isin(corpus["at"], corpus["at"][shown]) & np.isin(corpus["wording"], corpus["wording"][shown])
@@ -220,12 +220,21 @@ class Search:
         else:
             rows, reason = [], ""
         if rows and request.min_similarity <= episodes.SIMILARITY:
-            return Ranking(episodes.as_found(corpus, rows, reason, meaning))
+            ranking = Ranking(episodes.as_found(corpus, rows, reason, meaning))
+            if request.explain and (record := self._scope.lookup(request.explain)):
+                ranking.explanation = Dropped(record.id, "the query asks about a time, and others were chosen for it")
+            return ranking
         self._index.errors = self.errors
-        pool = measure(corpus, query, reading.words, meaning, relevance, self._index, request.limit)
-        return Ranker(corpus, query, pool, relevance, self._scale, reading.hidden).rank(
-            request.limit, request.min_similarity
-        )
+        record = self._scope.lookup(request.explain) if request.explain else None
+        wanted = corpus.row_of.get(record.seq) if record else None
+        pool = measure(corpus, query, reading.words, meaning, relevance, self._index, request.limit, wanted)
+        in_view = reading.hidden.copy()
+        in_view[corpus.rows_of(self._excluded)] = False
+        ranker = Ranker(corpus, query, pool, relevance, self._scale, reading.hidden, in_view)
+        ranking = ranker.rank(request.limit, request.min_similarity)
+        if wanted is not None:
+            ranking.explanation = ranker.explain(wanted, request.limit, request.min_similarity)
+        return ranking
 
     def _episode(self, reading: _Reading) -> list[Hit]:
         """More of the time that is asked about, or else, for a new session, the end of the last one."""

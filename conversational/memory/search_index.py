@@ -5,15 +5,19 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from conversational.errors import StorageError, describe
 from conversational.indexes.exact import Matrix
 from conversational.memory.embedding.identity import BATCH, Space
 from conversational.memory.embedding.vectorizer import Vectorizer
-from conversational.recall.columns import Vectors
+from conversational.recall.columns import Rows, Vectors
 from conversational.recall.ranker.corpus import Corpus
 from conversational.recall.statements.table import Statements
 from conversational.records import Record
+
+# An outside index is asked for so many more passages at most, to make up for those that are hidden.
+_HIDDEN_IN_AN_INDEX = 1000
 
 
 class SearchIndex:
@@ -95,14 +99,11 @@ class SearchIndex:
             self._matrix = Matrix(self._space.dimensions)
             self._matrix.reserve(int(self.corpus["passages"].sum()))
 
-    def _sessions(self) -> list[str]:
-        return self.corpus.session_ids()
-
     def _collect(self, space: Space) -> None:
         assert self._vectorizer is not None
         index = None if self._matrix else self._vectorizer.index
         if index and self._indexed is None:
-            held = index.held(space.name, self._sessions())
+            held = index.held(space.name, self.corpus.session_ids())
             # A record newer than this copy of the log is no stray.
             newest = max(self.corpus.row_of, default=0)
             index.remove(space.name, [seq for seq in held.difference(self.corpus.row_of) if seq < newest])
@@ -136,18 +137,32 @@ class SearchIndex:
         self._start_over(exact=True)
         self._collect(self._space)
 
-    def nearest(self, vector: Vectors, count: int) -> list[int]:
+    def nearest(self, vector: Vectors, count: int, hidden: NDArray[np.bool_]) -> list[int]:
+        """However many rows are hidden, none takes the place of one that is not."""
         assert self._vectorizer is not None and self._space is not None
+        corpus = self.corpus
+        wanted = count + int(corpus["passages"][hidden].sum())
         if (index := self._vectorizer.index) and self._indexed is not None:
+            if wanted > min(index.most_results, count + _HIDDEN_IN_AN_INDEX) > count:
+                return self._scan(vector, count, (~hidden).nonzero()[0])
+            wanted = min(wanted, index.most_results)
             try:
-                seqs = index.nearest(self._space.name, self._sessions(), vector, count)
-                if len(seqs) < min(count, len(self._indexed), index.most_results):
+                seqs = index.nearest(self._space.name, self.corpus.session_ids(), vector, wanted)
+                if len(seqs) < min(wanted, len(self._indexed)):
                     raise StorageError("The index has lost some of this scope's vectors, and will be refilled.")
                 return seqs
             except StorageError as error:
                 self._do_without_index(error)
         assert self._matrix is not None
-        return self._matrix.nearest(vector, count)
+        return self._matrix.nearest(vector, count, corpus["seq"][hidden])
+
+    def _scan(self, vector: Vectors, count: int, rows: Rows) -> list[int]:
+        """Search these rows exactly, with their vectors read from the log."""
+        seqs, counts = self.corpus["seq"][rows], self.corpus["passages"][rows]
+        batches = [slice(start, start + BATCH) for start in range(0, len(rows), BATCH)]
+        cosines = [np.vecdot(self.fetch(seqs[part].tolist(), counts[part].tolist()), vector) for part in batches]
+        best: list[int] = np.repeat(seqs, counts)[np.argsort(-np.concatenate(cosines), kind="stable")[:count]].tolist()
+        return best
 
     def fetch(self, seqs: Sequence[int], counts: Sequence[int]) -> Vectors:
         if self._matrix:

@@ -3,21 +3,30 @@
 from __future__ import annotations
 
 import hashlib
-import os
+import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
-from itertools import chain
-from pathlib import Path
+from itertools import chain, groupby
 from uuid import uuid4
 
-from conversational.backends.base import Backend
+from conversational.backends.base import Backend, atomic
 from conversational.errors import InvalidInputError, SessionIdRequiredError, SessionOwnerError
+from conversational.memory import pinning
 from conversational.memory.erasure import oldest_turns
+from conversational.memory.notes.transfer import export_notes, import_notes
 from conversational.memory.progress import Progress, reporting
-from conversational.records import Pin, Record
-from conversational.transcripts.dump_format import Entry, Owner, write_dump
-from conversational.transcripts.formats import read_transcript
+from conversational.messages import annotations_of, readable
+from conversational.records import UNREADABLE, Pin, Record
+from conversational.textfiles import File
+from conversational.transcripts.dump_format import Entry, NotesEntry, Owner, write_dump
+from conversational.transcripts.formats import read_transcripts
+from conversational.transcripts.sources import sources_of
 
+logger = logging.getLogger("conversational")
+
+# An id as long as a UUID is not a mere number in its conversation.
+_UNIQUE_ID_CHARS = 32
 _BATCH = 500
 _BATCH_CHARS = 8_000_000
 
@@ -25,66 +34,119 @@ _BATCH_CHARS = 8_000_000
 def copy(log: Backend, source: str, target: str) -> tuple[list[Record], list[Record]]:
     """Return the originals and their copies."""
     found = log.sessions(session_id=source)
-    if not found:
-        raise InvalidInputError("There is no such source session. sessions() lists those that exist.")
-    if source == target or any(session.messages for session in log.sessions(session_id=target)):
-        raise InvalidInputError("The target session already has messages. Choose a new id, or forget it first.")
-    originals = log.read(source)
-    turn_ids = {record.turn_id: uuid4().hex for record in originals}
-    records = [record._replace(session_id=target, turn_id=turn_ids[record.turn_id]) for record in originals]
-    copies = log.append(target, found[0].user_id, records)
-    for pin in log.pins(session_id=source):
-        log.set_pin(pin.key, pin.text, session_id=target)
+    owner = found[0].user_id if found else None
+    with atomic(log, owner, target):
+        if not log.sessions(session_id=source, user_id=owner):
+            raise InvalidInputError("There is no such source session. sessions() lists those that exist.")
+        if source == target or any(session.messages for session in log.sessions(session_id=target)):
+            raise InvalidInputError("The target session already has messages. Choose a new id, or forget it first.")
+        originals = log.read(source)
+        turn_ids = {record.turn_id: uuid4().hex for record in originals}
+        records = [record._replace(session_id=target, turn_id=turn_ids[record.turn_id]) for record in originals]
+        copies = log.append(target, owner, records)
+        for pin in log.pins(session_id=source):
+            log.set_pin(pin.key, pin.text, session_id=target)
     return originals, copies
 
 
 def entries_of(log: Backend, session_id: str | None, user_id: str | None) -> Iterator[Entry]:
-    for session in sorted(log.sessions(session_id=session_id, user_id=user_id), key=lambda s: s.session_id):
+    sessions = sorted(log.sessions(session_id=session_id, user_id=user_id), key=lambda s: s.session_id)
+    for session in sessions:
         yield Owner(session.session_id, session.user_id)
-        yield from log.read(session.session_id)
+        for record in log.read(session.session_id):
+            if readable(record).role == UNREADABLE:
+                logger.warning("Stored message number %d cannot be read, and is left out of the dump.", record.seq)
+            else:
+                yield record
         yield from sorted(log.pins(session_id=session.session_id), key=lambda pin: pin.key)
     if session_id is None:
         pins = [pin for pin in log.pins(user_id=user_id) if pin.user_id]
         yield from sorted(pins, key=lambda pin: (pin.user_id, pin.key))
+    yield from export_notes(log, sessions)
 
 
-def dump(log: Backend, path: str | os.PathLike[str], session_id: str | None, user_id: str | None) -> int:
-    return write_dump(Path(path).expanduser(), entries_of(log, session_id, user_id))
+def dump(log: Backend, file: File, session_id: str | None, user_id: str | None) -> int:
+    return write_dump(file, entries_of(log, session_id, user_id))
 
 
 def load(
     log: Backend,
-    path: str | os.PathLike[str],
+    files: Sequence[File],
     session_id: str | None,
     user_id: str | None,
-    append: Callable[[str, str | None, Sequence[Record]], list[Record]],
+    append: Callable[[str | None, Sequence[Record]], list[Record]],
     max_messages: int | None,
     progress: Progress | None,
 ) -> int:
-    """Read the file twice: once to check all of it, and once to store it."""
-    file = Path(path).expanduser()
-    with reporting("Importing", progress) as report:
-        piped = None if file.is_file() else list(read_transcript(file))
-        sources, total = _survey(read_transcript(file) if piped is None else piped)
+    """Read the files twice: once to check all of them, and once to store them."""
+    with ExitStack() as closing, reporting("Importing", progress) as report:
+        texts = [source for file in files for source in sources_of(file, closing)]
+        sources, total, notes = _survey(read_transcripts(texts, warn=True))
         owners = _destinations(log, sources, session_id, user_id)
-        entries: Iterable[Entry] = read_transcript(file) if piped is None else piped
+        entries: Iterable[Entry] = read_transcripts(texts, warn=False)
         if session_id and len(sources) > 1:
-            entries = _merged(entries)
+            entries, notes = _merged(entries), []
         done = stored = 0
-        batches = _batches(entries, session_id)
+        ids = _Ids(log)
+        batches = (batch if isinstance(batch, Pin) else ids.distinct(batch) for batch in _batches(entries, session_id))
         for batch in batches if max_messages is None else _within(max_messages, batches, log):
             if isinstance(batch, Pin):
-                pin = replace(batch, user_id=user_id) if user_id and batch.user_id else batch
-                if pin.session_id:
-                    append(pin.session_id, owners[pin.session_id], [])
-                log.set_pin(pin.key, pin.text, session_id=pin.session_id, user_id=pin.user_id)
+                owner = owners[batch.session_id] if batch.session_id else user_id or batch.user_id
+                pinning.pin(log, batch.key, batch.text, batch.session_id, owner)
             else:
-                stored += len(append(batch[0].session_id, owners[batch[0].session_id], batch))
+                stored += len(append(owners[batch[0].session_id], batch))
                 done += len(batch)
                 report(done, total)
         if done < total:
             report(total, total)
+        if session_id:
+            notes = [_moved(entry, session_id) for entry in notes]
+        import_notes(log, [entry for entry in notes if ids.differing.isdisjoint(entry.depends_on)], owners)
     return stored
+
+
+def _moved(entry: NotesEntry, session_id: str) -> NotesEntry:
+    depends_on = {session_id if name == entry.session_id else name: ranges for name, ranges in entry.depends_on.items()}
+    return entry._replace(session_id=session_id, depends_on=depends_on)
+
+
+class _Ids:
+    """Many programs number each conversation's messages from 1. This tells those from one that is loaded again."""
+
+    def __init__(self, log: Backend) -> None:
+        self._log = log
+        # For each session and id: the turn, a hash of the text, and whether it has been edited.
+        self._known: dict[str, dict[str, tuple[str, int, bool]]] = {}
+        # The sessions in which an id stands for another text than in the file.
+        self.differing: set[str] = set()
+
+    def distinct(self, batch: Sequence[Record]) -> list[Record]:
+        name = batch[0].session_id
+        if name not in self._known:
+            self._known[name] = {record.id: _traits(readable(record)) for record in self._log.read(name)}
+        known, records = self._known[name], []
+        for _, group in groupby(batch, lambda record: record.turn_id):
+            turn = list(group)
+            clashes = any(self._clashes(record) for record in turn)
+            for record in turn:
+                if record.id in known and (
+                    self._clashes(record) or (clashes and known[record.id][0] != record.turn_id)
+                ):
+                    record = record._replace(id=f"{record.id}@{_digest(record.turn_id + record.text)[:8]}")
+                known.setdefault(record.id, _traits(record))
+                records.append(record)
+        return records
+
+    def _clashes(self, record: Record) -> bool:
+        _, text, edited = self._known[record.session_id].get(record.id) or _traits(record)
+        if text == hash(record.text):
+            return False
+        self.differing.add(record.session_id)
+        return not edited and len(record.id) < _UNIQUE_ID_CHARS
+
+
+def _traits(record: Record) -> tuple[str, int, bool]:
+    return record.turn_id, hash(record.text), annotations_of(record).edited
 
 
 def _within(limit: int, batches: Iterable[list[Record] | Pin], log: Backend) -> Iterator[list[Record] | Pin]:
@@ -115,8 +177,9 @@ def _without_past(records: list[Record], held: Sequence[Record], limit: int) -> 
     return records
 
 
-def _survey(entries: Iterable[Entry]) -> tuple[dict[str, str | None], int]:
-    """The file's sessions with their owners, and its number of messages."""
+def _survey(entries: Iterable[Entry]) -> tuple[dict[str, str | None], int, list[NotesEntry]]:
+    """The files' sessions with their owners, their number of messages, and their notes."""
+    notes = []
     sources: dict[str, str | None] = {}
     total = 0
     for entry in entries:
@@ -129,7 +192,9 @@ def _survey(entries: Iterable[Entry]) -> tuple[dict[str, str | None], int]:
         elif entry.session_id is not None:
             sources.setdefault(entry.session_id, None)
         total += isinstance(entry, Record)
-    return sources, total
+        if isinstance(entry, NotesEntry):
+            notes.append(entry)
+    return sources, total, notes
 
 
 def _destinations(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -10,11 +10,14 @@ from typing import TYPE_CHECKING, Any
 from langchain_core.embeddings import Embeddings
 
 from conversational.backends import Backend, Location, VectorStorage
+from conversational.concurrency import off_loop
 from conversational.errors import InvalidInputError
 from conversational.inputs import as_count, as_fraction
-from conversational.memory.cache import ScopeCache
-from conversational.memory.memory import Id, Memory
+from conversational.memory.browsing import Bounds
+from conversational.memory.cache import ScopeCache, owner_of
+from conversational.memory.memory import Id, Memory, Time
 from conversational.memory.retriever import Request
+from conversational.memory.scope import ScopeKey
 from conversational.recall.budget import fit
 from conversational.recall.tokens import count_tokens
 from conversational.recall.window import Supplied, Window
@@ -54,7 +57,7 @@ class VectorMemory(Memory):
         from conversational.memory.embedding.vectorizer import Vectorizer
         from conversational.memory.hybrid import HybridRetriever
 
-        model = open_embedder(embedder)
+        model = off_loop(partial(open_embedder, embedder))
         check_index(index)
         if related_cosine is not None and as_fraction(related_cosine, "related_cosine") in (0, 1):
             raise InvalidInputError("related_cosine must lie between 0 and 1. Try 0.3, or 0.5 for the plain cosine.")
@@ -62,7 +65,7 @@ class VectorMemory(Memory):
         log, vectorizer = self._log, None
         if model:
             try:
-                outside = open_index(index, log, in_process=location is None)
+                outside = off_loop(partial(open_index, index, log, in_process=location is None))
             except BaseException:
                 log.close()
                 raise
@@ -85,43 +88,54 @@ class VectorMemory(Memory):
         user_id: Id | None = None,
         limit: int = 5,
         min_similarity: float = 0.5,
+        after: Time | None = None,
+        before: Time | None = None,
+        where: Mapping[str, Any] | None = None,
     ) -> list[Hit]:
-        """The most relevant messages of a session, or of all a user's sessions, best first.
+        """The most relevant messages of a session, or of all a user's sessions, best first. The filters are `browse`'s.
 
         Whatever has been added is found by keyword at once. If the embedder is failing, that is logged, and each
         hit's `cosine` is None.
         """
         session, user = self._ids(session_id, user_id)
+        bounds = Bounds.parse(after, before, where)
         request = Request(query, as_count(limit, "limit"), as_fraction(min_similarity, "min_similarity"))
-        with self._searching(request, session, user) as search:
+        with self._searching(request, session, user, bounds) as search:
             return search.for_search()
 
     def _profile(self, session_id: Id | None, user_id: Id | None, tokens: int) -> list[Hit]:
-        """The statements that matter whatever is asked. Unlike `recall`, this claims no session."""
+        """What matters whatever is asked. Unlike `recall`, this claims no session."""
         session, user = self._ids(session_id, user_id)
-        with self._searching(Request("", 0, 0, tokens), session, user or self._owner(session or "")) as search:
+        user = user or owner_of(self._log, session or "")
+        with self._searching(Request("", 0, 0, tokens), session, user, Bounds()) as search:
             return fit([], [], search.for_turn(), Dates(""), None, tokens).profile
 
     @contextmanager
-    def _searching(self, request: Request, session: str | None, user: str | None) -> Iterator[Search]:
+    def _searching(self, request: Request, session: str | None, user: str | None, bounds: Bounds) -> Iterator[Search]:
         """A search that is ready to rank, with its scope locked."""
-        search = self._retriever.start(request)
+        search, key = self._retriever.start(request), ScopeKey.widest(session, user)
         assert search is not None
-        with self._scope(session, user, claim=bool(session and user and self.count(session))) as scope:
-            search.prepare(scope, scope.lineage.abandoned(), Window(), Supplied())
+        if session and user and self.count(session):
+            opening = self._scopes.open_for_turn(self._log, key, session, user)
+        else:
+            opening = self._scopes.open(self._log, key)
+        with opening as scope:
+            search.prepare(scope, scope.lineage.abandoned() | scope.outside(*bounds), Window(), Supplied())
         search.wait(for_turn=False)
-        with self._scopes.again(scope):
+        with self._scopes.locked(scope):
             yield search
 
 
 def _prepare_scopes(log: Backend, scopes: ScopeCache, records: Sequence[Record]) -> None:
     """Between turns, take what was just stored into the cache, so that the next turn need not."""
-    for session in log.sessions(session_id=records[-1].session_id):
-        user = session.user_id
-        with scopes.if_idle((None, user) if user else (session.session_id, None)) as scope:
-            if scope:
-                scope.refresh(log, log.sessions(user_id=user) if user else log.sessions(session_id=session.session_id))
-                if scope.index:
-                    scope.index.catch_up()
-                for record in records[-2:]:
-                    count_tokens(record.text, stop_above=4000)
+    session_id = records[0].session_id
+    scope = scopes.cached(ScopeKey.widest(session_id, owner_of(log, session_id)))
+    if scope and scope.index and scope.lock.acquire(blocking=False):
+        try:
+            with scopes.locked(scope):
+                scope.refresh(log)
+                scope.index.catch_up()
+        finally:
+            scope.lock.release()
+        for record in records[:2]:
+            count_tokens(record.text, stop_above=4000)

@@ -6,11 +6,12 @@ import json
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage
 
-from conversational.messages import is_text, text_of
-from conversational.recall import prompt
+from conversational.messages import text_of
+from conversational.recall import prompt, replay
 from conversational.recall.tokens import count_tokens, shorten
 from conversational.records import Dates, Dropped, Hit, Hits, Pin, Recall
 
@@ -20,6 +21,7 @@ _SHORTENED = "shortened to fit the token budget"
 _MESSAGE_TOKENS = 4
 # What providers charge for an image varies with its size. This is about one screenshot.
 _ATTACHMENT_TOKENS = 800
+_ENCODED_CHARS_A_TOKEN = 5
 # Less of a text than this is not worth showing.
 _LEAST_EXCERPT = 12
 # The most of a profile that goes to the end of the last session, or to the time asked about.
@@ -41,15 +43,26 @@ class Retrieved:
     episode: list[Hit] = field(default_factory=list)
 
 
-def _attachments(message: BaseMessage) -> int:
-    if isinstance(message.content, str) or not isinstance(message, HumanMessage):
-        return 0
-    return sum(not is_text(block) for block in message.content)
+def _attachment_cost(block: dict[str, Any], stop_above: float) -> int:
+    """An image or a link costs the same at any size. A document costs its text, or a guess from its encoded size."""
+    strings = list(replay.strings_in(block))
+    if "image" in block or "image" in str(block.get("type")):
+        return _ATTACHMENT_TOKENS
+    tokens = 0
+    for _, text in strings:
+        is_encoded = isinstance(text, bytes) or " " not in text[:1000]
+        tokens += len(text) // _ENCODED_CHARS_A_TOKEN if is_encoded else count_tokens(str(text), stop_above)
+    return max(tokens, _ATTACHMENT_TOKENS) if block.get("type") != "text-plain" else tokens
 
 
 def _size(message: BaseMessage, stop_above: float) -> int:
     """The part of a message's cost that an excerpt can reduce."""
-    return count_tokens(text_of(message), stop_above) + _ATTACHMENT_TOKENS * _attachments(message)
+    attached = sum(_attachment_cost(block, stop_above) for block in replay.attachments_of(message))
+    return count_tokens(text_of(message), stop_above) + attached
+
+
+def whole_cost(turn: Sequence[BaseMessage], stop_above: float) -> int:
+    return _fixed_cost(turn) + sum(_size(message, stop_above) for message in turn)
 
 
 def _fixed_cost(turn: Sequence[BaseMessage]) -> int:
@@ -59,9 +72,9 @@ def _fixed_cost(turn: Sequence[BaseMessage]) -> int:
         if isinstance(message, AIMessage) and message.tool_calls:
             cost += count_tokens(json.dumps(message.tool_calls, default=str))
     if not isinstance(turn[0], HumanMessage):
-        cost += _MESSAGE_TOKENS + count_tokens(prompt.NO_QUESTION)
+        cost += _MESSAGE_TOKENS + count_tokens(replay.NO_QUESTION)
     if not isinstance(turn[-1], AIMessage):
-        cost += _MESSAGE_TOKENS + count_tokens(prompt.NO_REPLY)
+        cost += _MESSAGE_TOKENS + count_tokens(replay.NO_REPLY)
     return cost
 
 
@@ -108,7 +121,7 @@ class _Budget:
             return 0
         if self._titles:
             return count_tokens(title) + 1
-        frame = f"{prompt.OPEN}\n{prompt.PREAMBLE}\n{self._today}\n{prompt.CLOSE}\n\n{prompt.ACKNOWLEDGEMENT}"
+        frame = f"{prompt.OPENING}\n{self._today}\n{prompt.CLOSE}\n\n{prompt.ACKNOWLEDGEMENT}"
         return count_tokens(title) + 1 + count_tokens(frame) + 2 * _MESSAGE_TOKENS
 
     def pay(self, title: str, cost: int, limit: float = math.inf) -> bool:
@@ -169,7 +182,7 @@ class _Budget:
 
     def _excerpt(self, message: BaseMessage, tokens: int) -> BaseMessage:
         self.dropped.append(Dropped(message.id or "", _SHORTENED, text_of(message)[:200]))
-        text = text_of(message) + (" [attachment]" if _attachments(message) else "")
+        text = text_of(message) + (f" {replay.ATTACHMENT}" if replay.attachments_of(message) else "")
         return message.model_copy(update={"content": shorten(text, tokens)})
 
     def drop(self, messages: Sequence[BaseMessage]) -> None:
@@ -224,11 +237,20 @@ def fit(
     dates: Dates,
     max_tokens: int | None,
     profile_tokens: int,
+    inline: bool = False,
 ) -> Recall:
-    """`turns` are the window's, oldest first."""
+    """`turns` are the window's, oldest first. If `inline`, they will be quoted in the block."""
     budget = _Budget(max_tokens, dates.today)
     # Shortest first, so that one long pin cannot evict the rest.
     pinned = [kept for pin in sorted(pins, key=lambda pin: len(pin.text)) for kept in budget.pin(pin)]
+
+    if inline and turns:
+        # Quoting adds to each line, most of all for line breaks and quotation marks.
+        lines = [line for turn in turns for line in prompt.history_lines(turn)]
+        quoting = sum(3 + min(line.count("\\"), int(min(budget.total, len(line))) // 8) for line in lines)
+        if not budget.pay(prompt.WINDOW_TITLE, quoting):
+            budget.drop([message for turn in turns for message in turn])
+            turns = []
 
     priced = [(hit, _hit_cost(hit)) for hit in retrieved.hits]
     others = sum(map(_fixed_cost, turns)) + sum(cost for _, cost in priced)

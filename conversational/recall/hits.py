@@ -43,15 +43,17 @@ def _hit(
     cosine: float | None = None,
     partner: Hit | None = None,
 ) -> Hit:
+    annotations = annotations_of(record)
     return Hit(
         message=to_message(record),
         excerpt=excerpt,
         similarity=similarity,
         cosine=cosine,
-        at=clock.local(record.at, annotations_of(record).offset),
+        at=clock.local(record.at, annotations.offset),
         session_id=record.session_id,
         turn_id=record.turn_id,
         reason=reason,
         partner=partner,
+        metadata=dict(annotations.metadata or {}),
         _seq=record.seq,
     )

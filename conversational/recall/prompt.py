@@ -8,11 +8,12 @@ from collections.abc import Iterable, Sequence
 from datetime import UTC, date, datetime
 from itertools import groupby
 
-from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, ToolMessage
+from langchain_core.messages import BaseMessage
 
 from conversational.display import speaker
 from conversational.inputs import storable
-from conversational.messages import is_text, text_of, whole_pairs
+from conversational.messages import text_of
+from conversational.recall.replay import PLAIN_NAME
 from conversational.records import FROM_THAT_TIME, LAST_SESSION, STATEMENT, Dates, Hit, Pin, Recall
 
 OPEN, CLOSE = "<memory>", "</memory>"
@@ -22,14 +23,14 @@ PROFILE_TITLE = "What the user has said, oldest first. Later words may replace e
 LAST_SESSION_TITLE = "How the previous conversation ended:"
 THAT_TIME_TITLE = "More from the time asked about:"
 ACKNOWLEDGEMENT = "Noted."
-NO_QUESTION, NO_REPLY = "(no message)", "(no reply)"
+WINDOW_TITLE = "This conversation so far:"
+OPENING = f"{OPEN}\n{PREAMBLE}"
 
 _WEEKDAYS = ("Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday")
 _MOST_DAYS = 6
 _DELIMITER = re.compile(r"<(?=[\s/]*+memory)", re.IGNORECASE)
 _LINE_BREAKS = re.compile("[\x85\u2028\u2029]")
 _to_json = json.JSONEncoder(ensure_ascii=False).encode
-_PLAIN_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 
 
 def quoted(text: str) -> str:
@@ -40,7 +41,7 @@ def quoted(text: str) -> str:
 
 def _who(message: BaseMessage) -> str:
     label = speaker(message)
-    return label if not message.name or _PLAIN_NAME.fullmatch(message.name) else quoted(label[:100])
+    return label if not message.name or PLAIN_NAME.fullmatch(message.name) else quoted(label[:100])
 
 
 def pin_line(pin: Pin) -> str:
@@ -107,58 +108,19 @@ def history_lines(history: Iterable[BaseMessage]) -> list[str]:
     return [f"- {_who(message)}: {quoted(text)}" for message in history if (text := text_of(message))]
 
 
-def memory_block(recall: Recall) -> str:
+def memory_block(recall: Recall, *, with_window: bool = False) -> str:
     dates = recall._dates or dates_of(datetime.now(UTC))
-    if not (recall.pinned or recall.relevant or recall.profile or dates.window):
+    window = history_lines(recall.history) if with_window else []
+    if not (recall.pinned or recall.relevant or recall.profile or dates.window or window):
         return ""
-    lines = [OPEN, PREAMBLE, dates.today]
+    lines = [OPENING, dates.today]
     if recall.pinned:
         lines += [PINS_TITLE, *map(pin_line, recall.pinned)]
     lines += profile_lines(recall.profile)
     if recall.relevant:
         lines += [HITS_TITLE, *hit_lines(recall.relevant)]
+    if window:
+        lines += [WINDOW_TITLE, *window]
     if dates.window:
         lines.append(dates.window)
     return "\n".join([*lines, CLOSE])
-
-
-def replayed(history: Sequence[BaseMessage], next_is_user: bool = True) -> list[BaseMessage]:
-    """Copies that any provider accepts: from a user message on, alternating, with no provider's ids or reasoning."""
-    messages: list[BaseMessage] = []
-    for original in whole_pairs(history):
-        message = _plain_copy(original)
-        if not message.content and not getattr(message, "tool_calls", None) and not isinstance(message, ToolMessage):
-            continue
-        if not messages and not isinstance(message, HumanMessage):
-            messages.append(HumanMessage(NO_QUESTION))
-        if messages and isinstance(message, HumanMessage) and isinstance(messages[-1], ToolMessage):
-            messages.append(AIMessage(NO_REPLY))
-        if messages and messages[-1].type == message.type != "tool":
-            message = _joined(messages.pop(), message)
-        messages.append(message)
-    if messages and next_is_user and not isinstance(messages[-1], AIMessage):
-        messages.append(AIMessage(NO_REPLY))
-    return messages
-
-
-def _plain_copy(message: BaseMessage) -> BaseMessage:
-    name = message.name if message.name and _PLAIN_NAME.fullmatch(message.name) else None
-    text = storable(text_of(message))
-    if isinstance(message, AIMessage):
-        return AIMessage(text, name=name, tool_calls=message.tool_calls)
-    if isinstance(message, ToolMessage):
-        return ToolMessage(text, name=name, tool_call_id=message.tool_call_id, status=message.status)
-    has_attachments = not isinstance(message.content, str) and not all(map(is_text, message.content))
-    return HumanMessage(message.content if has_attachments else text, name=name)
-
-
-def _joined(first: BaseMessage, second: BaseMessage) -> BaseMessage:
-    if isinstance(first.content, str) and isinstance(second.content, str):
-        content: object = "\n\n".join(filter(None, (first.content, second.content)))
-    else:
-        content = [*as_blocks(first), *as_blocks(second)]
-    return second.model_copy(update={"content": content, "name": second.name if first.name == second.name else None})
-
-
-def as_blocks(message: BaseMessage) -> list[object]:
-    return [{"type": "text", "text": message.content}] if isinstance(message.content, str) else list(message.content)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import time
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from uuid import uuid4
@@ -13,7 +13,7 @@ from uuid import uuid4
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage
 
 from conversational.clock import SITTING_GAP_SECONDS
-from conversational.messages import to_message, whole_pairs, wording
+from conversational.messages import whole_pairs, wording
 from conversational.recall.budget import least_cost
 from conversational.records import Record
 
@@ -27,25 +27,39 @@ _REDACTED = re.compile(r"\[REDACTED_|\*{4}|_hash:")
 
 
 class Supplied:
-    """The messages that the agent will have anyway. The user's messages at the end are the new ones."""
+    """The messages that the agent will have anyway.
 
-    def __init__(self, messages: Sequence[BaseMessage] = (), session_id: str = "") -> None:
-        self.session_id = session_id
-        new = len(messages)
-        while new and isinstance(messages[new - 1], HumanMessage):
+    The last `new_messages` are the question; by default, the user's messages at the end. `continues` says that the
+    caller has sent work on that question too, so that it may be stored already.
+    """
+
+    def __init__(
+        self,
+        messages: Sequence[BaseMessage] = (),
+        session_id: str = "",
+        new_messages: int | None = None,
+        *,
+        continues: bool = False,
+    ) -> None:
+        self.session_id, self.continues = session_id, continues
+        new = len(messages) - (new_messages or 0)
+        while new_messages is None and new and isinstance(messages[new - 1], HumanMessage):
             new -= 1
-        # A message object makes up its own id. Sent again as a new question, it is a new message.
-        self.made_up_ids = {message.id for message in messages[new:] if "id" not in message.model_fields_set}
-        self.ids = {message.id for message in messages} - self.made_up_ids
-        self.question_has_ids = any(message.id and message.id in self.ids for message in messages[new:])
+        self.earlier_ids = {message.id for message in messages[:new] if message.id}
         self.question = [wording(message) for message in messages[new:]]
         self.wordings = Counter(wording(message) for message in messages[:new])
+        # A message object makes up its own id. Sent again as a new question, it is a new message.
+        self.made_up_ids = {message.id for message in messages[new:] if "id" not in message.model_fields_set}
+        self.question_ids = {m.id: wording(m) for m in messages[new:] if m.id and m.id not in self.made_up_ids}
         first = next((message for message in messages if message.type != "system"), None)
         # A transcript that was cut to a length may open with a reply, and lack its question.
         self.opening_reply = first if isinstance(first, AIMessage) else None
 
     def has_id(self, record: Record) -> bool:
-        return record.session_id == self.session_id and record.id.partition(FORK_MARK)[0] in self.ids
+        """An id vouches for an earlier message in any words, as before redaction; for a question, only in its own."""
+        known_as = record.id.partition(FORK_MARK)[0]
+        is_supplied = known_as in self.earlier_ids or self.question_ids.get(known_as) == (record.role, record.text)
+        return is_supplied and record.session_id == self.session_id
 
 
 @dataclass
@@ -94,7 +108,13 @@ def turns_backwards(records: Sequence[Record], hidden: Collection[int] = ()) -> 
 
 
 def recent_window(
-    records: Sequence[Record], count: int | None, budget: int | None, hidden: Collection[int], supplied: Supplied
+    records: Sequence[Record],
+    ids: Collection[str],
+    count: int | None,
+    budget: int | None,
+    hidden: Collection[int],
+    supplied: Supplied,
+    to_message: Callable[[Record], BaseMessage],
 ) -> Window:
     window, unmatched = Window(), supplied.wordings.copy()
     counted = spent = widened = 0
@@ -125,7 +145,7 @@ def recent_window(
         window.seqs.update(record.seq for record in turn)
         window.records += reversed(turn)
         counted += sum(message.type != "tool" and not getattr(message, "tool_calls", None) for message in messages)
-    if supplied.made_up_ids and not window.question_ids and any(r.id in supplied.made_up_ids for r in records):
+    if not window.question_ids and any(made_up in ids for made_up in supplied.made_up_ids):
         window.question_ids = [str(uuid4()) for _ in supplied.question]
     window.turns.reverse()
     window.is_new_session = len(list(islice(turns_backwards(records, hidden), 2))) < 2
@@ -156,7 +176,7 @@ def _is_cut_off(turn: Sequence[Record], supplied: Supplied, unmatched: Counter[t
 def _is_earlier_attempt(turn: Sequence[Record], present: bool, supplied: Supplied, records: Sequence[Record]) -> bool:
     """Whether the last stored turn asked what is being asked now, and is being continued or regenerated."""
     asked = [(record.role, record.text) for record in turn if record.role == "user"]
-    if len(asked) == len(turn):
+    if len(asked) == len(turn) or supplied.continues:
         return asked == supplied.question or (present and not supplied.question)
     # A client that resends its transcript would have included that turn, had it accepted the reply.
     resends = any((record.role, record.text) in supplied.wordings for record in records[-len(turn) - 4 : -len(turn)])

@@ -143,6 +143,31 @@ class BackendContract:
         backend.set_setting("k", "c")
         assert backend.setting("k") == "c"
 
+    def test_a_record_is_replaced_in_its_place(self, backend: Backend) -> None:
+        if type(backend).replace_record is Backend.replace_record:
+            return  # It is optional.
+        first, second = backend.append("s", "u", _records("s", "a", "b"))
+        if isinstance(backend, VectorStorage):
+            backend.write_vectors("one", {first.seq: b"old", second.seq: b"kept"})
+        backend.replace_record(edited := first._replace(text="new", extra='{"a":1}'))
+        assert backend.read("s") == [edited, second]
+        assert [(s.messages, s.last_seq, s.edits) for s in backend.sessions(user_id="u")] == [(2, second.seq, 1)]
+        if isinstance(backend, VectorStorage):
+            assert backend.read_vectors("one", [first.seq, second.seq]) == {second.seq: b"kept"}
+
+    def test_notes_are_counted_and_go_with_their_session(self, backend: Backend) -> None:
+        if type(backend).write_note is Backend.write_note:
+            return  # They are optional.
+        _seqs(backend, "s", "a")
+        for note_id, body in (("one", "old"), ("one", "new é"), ("two", "gone"), ("two", None)):
+            backend.write_note("s", note_id, body)
+        backend.write_note("missing", "one", "ignored")
+        assert (backend.read_notes("s"), backend.read_notes("missing")) == ({"one": "new é"}, {})
+        assert [session.note_writes for session in backend.sessions()] == [4]
+        backend.delete({"s": None})
+        _seqs(backend, "s", "a")
+        assert backend.read_notes("s") == {}
+
     def test_a_memory_on_it_recalls_and_forgets(self, memory: VectorMemory) -> None:
         memory.add([("user", "My locker code is 7741.\0\ud83d"), ("assistant", "Saved.")], session_id="s", user_id="u")
         for number in range(4):

@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
+import codecs
 import json
 import os
 import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
 from conversational.clock import at_offset
-from conversational.errors import InvalidInputError, StorageError
+from conversational.errors import InvalidInputError, StorageError, describe
 from conversational.inputs import as_id, as_timestamp, offset_of, optional_id, storable
-from conversational.messages import Annotations, annotations_of, other_fields, to_message, to_record
+from conversational.messages import Annotations, annotations_of, other_fields, readable, to_message, to_record
+from conversational.metadata import as_metadata
 from conversational.recall.branches import Branch
 from conversational.records import Pin, Record
+from conversational.textfiles import File, is_open_database
 
 FORMAT = "conversational"
-VERSION = 1
+VERSION = 2
 
 
 class Owner(NamedTuple):
@@ -26,7 +29,17 @@ class Owner(NamedTuple):
     user_id: str | None
 
 
-Entry = Owner | Record | Pin
+class NotesEntry(NamedTuple):
+    """One batch of notes, with messages named by their ids. `depends_on` has ranges of them, for each session."""
+
+    session_id: str
+    id: str
+    covers: list[str]
+    depends_on: dict[str, list[tuple[str, str]]]
+    notes: list[dict[str, Any]]
+
+
+Entry = Owner | Record | Pin | NotesEntry
 
 
 def write_entries(file: TextIO, entries: Iterable[Entry], *, ascii_only: bool = False) -> int:
@@ -38,12 +51,29 @@ def write_entries(file: TextIO, entries: Iterable[Entry], *, ascii_only: bool = 
     return messages
 
 
-def write_dump(path: Path, entries: Iterable[Entry]) -> int:
+def write_dump(file: File, entries: Iterable[Entry]) -> int:
+    """An open file, in text or binary mode, is left open."""
+    if hasattr(file, "write"):
+        return _write_to_stream(file, entries)
+    if not isinstance(file, str | os.PathLike):
+        raise InvalidInputError(f"Cannot dump to a {type(file).__name__}. Pass a path or an open file.")
+    path = Path(file).expanduser()
     try:
-        with _replacing(path) as file:
-            return write_entries(file, entries)
+        with _replacing(path) as text:
+            return write_entries(text, entries)
     except OSError as error:
         raise StorageError(f"Cannot write {path}: {error.strerror}. Choose a writable path.") from None
+
+
+def _write_to_stream(stream: Any, entries: Iterable[Entry]) -> int:
+    try:
+        try:
+            stream.write("")
+        except TypeError:
+            stream = codecs.getwriter("utf-8")(stream)
+        return write_entries(stream, entries, ascii_only=True)  # Whatever its encoding is.
+    except (OSError, ValueError) as error:
+        raise StorageError(f"Cannot write to the open file ({describe(error)}). Open it for writing.") from None
 
 
 @contextmanager
@@ -71,8 +101,7 @@ def _replacing(path: Path) -> Iterator[TextIO]:
 
 
 def _is_database(path: Path) -> bool:
-    # Opening and closing a database that this process is using would drop its locks, so its -wal file is tried first.
-    if Path(f"{path.resolve()}-wal").exists() or path.name.endswith(("-wal", "-shm")):
+    if is_open_database(path):
         return True
     with open(path, "rb") as file:
         return file.read(16) == b"SQLite format 3\0"
@@ -83,9 +112,11 @@ def _fields(entry: Entry) -> dict[str, Any]:
         return {"kind": "session", **entry._asdict()}
     if isinstance(entry, Pin):
         return {"kind": "pin", **vars(entry)}
+    if isinstance(entry, NotesEntry):
+        return {"kind": "notes", **entry._asdict()}
     annotations = annotations_of(entry)
     fields = {"kind": "message", **entry._asdict(), "at": at_offset(entry.at, annotations.offset).isoformat()}
-    fields["extra"] = other_fields(entry)
+    fields |= {"extra": other_fields(entry), "metadata": annotations.metadata}
     return {key: value for key, value in fields.items() if key != "seq" and (value or key == "text")}
 
 
@@ -102,11 +133,15 @@ def parse_entry(fields: dict[str, Any]) -> Entry:
     text = fields.get("text")
     if kind == "session":
         return Owner(as_id(session_id, "session_id"), user_id)
+    if kind == "notes" and session_id:
+        with suppress(KeyError, TypeError, ValueError, AttributeError):
+            return _parse_notes(session_id, fields)
     if kind == "pin" and isinstance(text, str) and (session_id is None) != (user_id is None):
         return Pin(as_id(fields.get("key"), "key"), storable(text), session_id, user_id)
     if kind == "message" and isinstance(text, str):
         ids = [as_id(fields.get(name), name) for name in ("session_id", "id", "turn_id")]
         at = as_timestamp(fields.get("at"), "at")
+        annotations = Annotations(offset_of(fields["at"]), as_metadata(fields.get("metadata")))
         try:
             branch = str(Branch.parse(storable(fields["branch"]))) if fields.get("branch") else ""
             extra = json.dumps(fields["extra"]) if fields.get("extra") else ""
@@ -114,10 +149,26 @@ def parse_entry(fields: dict[str, Any]) -> Entry:
                 0, ids[0], ids[1], ids[2], at, fields["role"].strip().lower(), fields.get("name"), text, extra, branch
             )
             message = to_message(record)
+            if not isinstance(record.name, str | None) or readable(record).role != record.role:
+                raise TypeError
         except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
             pass
         else:
-            return to_record(
-                message, record.session_id, record.turn_id, at, branch, Annotations(offset_of(fields["at"]))
-            )
-    raise InvalidInputError("This is not a session, a message or a pin as an export has them. Correct or remove it.")
+            return to_record(message, record.session_id, record.turn_id, at, branch, annotations)
+    raise InvalidInputError(
+        "This is not a session, a message, a pin or notes as an export has them. Correct or remove it."
+    )
+
+
+def _parse_notes(session_id: str, fields: dict[str, Any]) -> NotesEntry:
+    def ids(values: Any) -> list[str]:
+        return [as_id(value, "A message's id") for value in values]
+
+    notes = []
+    for note in fields["notes"]:
+        if note["kind"] not in ("fact", "summary"):
+            raise ValueError
+        named = {"id": as_id(note["id"], "A note's id"), "kind": note["kind"], "text": storable(note["text"])}
+        notes.append({**named, "sources": ids(note["sources"]), "replaces": ids(note["replaces"])})
+    ranges = {name: [(first, last) for first, last in map(ids, pairs)] for name, pairs in fields["depends_on"].items()}
+    return NotesEntry(session_id, as_id(fields["id"], "id"), ids(fields["covers"]), ranges, notes)

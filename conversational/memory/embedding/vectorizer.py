@@ -93,6 +93,11 @@ class Vectorizer:
         else:
             self.worker.put([record for record in records if is_searchable(record)], owner)
 
+    def embed_again(self, record: Record, owner: str) -> None:
+        """For a new text. Vectors that are stored under its `seq` meanwhile could be the old text's."""
+        if is_searchable(record):
+            self.worker.put([record], owner, texts=embedded_texts(record))
+
     def ensure_judge(self, space: Space) -> None:
         if self.calibration.judge(space) is None:
             self.worker.do_later(partial(self.calibration.fit_judge, space))
@@ -196,7 +201,7 @@ class Vectorizer:
                     break
                 task.vectors.append(result)
         if space:
-            finished = [task for task in tasks if not _remaining(task)]
+            finished = [task for task in tasks if not _remaining(task) and self.worker.is_wanted(task)]
             self._keep(space, finished)
             self._users_messages += sum(task.record.role == "user" for task in finished)
             if self._users_messages >= WORTH_A_JUDGE:

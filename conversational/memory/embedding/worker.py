@@ -65,14 +65,18 @@ class Worker(ForkAware):
     def __len__(self) -> int:
         return len(self._queue) + len(self._working)
 
-    def put(self, records: Sequence[Record], owner: str) -> None:
+    def put(self, records: Sequence[Record], owner: str, texts: list[str] | None = None) -> None:
         with self._changed:
             for record in records:
                 if record.seq in self._refused and self._refused[record.seq][1] <= time.monotonic():
                     del self._refused[record.seq]
                 if record.seq not in self._working and record.seq not in self._refused:
-                    self._queue.put(Task(record, owner))
+                    self._queue.put(Task(record, owner, texts))
             self._wake()
+
+    def is_wanted(self, task: Task) -> bool:
+        """False if its record has been erased or edited since its batch began."""
+        return self._working.get(task.record.seq) is task
 
     def do_later(self, chore: Callable[[], None]) -> None:
         """Call `chore` on the thread once the queue is empty. `drain` waits for it too."""

@@ -193,7 +193,7 @@ class Corpus:
         """Lay the sessions end to end on a line, with gaps between them, so that neighbours are a step apart."""
         self.version += 1
         self._by_seq = np.argsort(self["seq"], kind="stable")
-        order = np.argsort(self["session"], kind="stable")
+        order = self._by_seq[np.argsort(self["session"][self._by_seq], kind="stable")]
         sessions, times = self["session"][order], self["at"][order]
         new_session, new_sitting = np.ones(len(self), bool), np.ones(len(self), bool)
         new_session[1:] = sessions[1:] != sessions[:-1]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -17,7 +18,7 @@ from conversational.recall.ranker.signals import AROUND, Pool, of_neighbours
 from conversational.recall.scale import Scale
 from conversational.recall.statements.relevance import Relevance
 from conversational.recall.terms import STOP_WORDS, is_pleasantry, word_set, words_of
-from conversational.records import Record
+from conversational.records import Dropped, Record
 
 NEXT_TO_A_MATCH = "next to a match"
 LATER_WORD = "may change a match"
@@ -60,14 +61,29 @@ class Ranking:
     unrelated: list[tuple[Record, float]] = field(default_factory=list)
     # The rows with the highest scores, best first, whether they come back or not.
     best_rows: list[int] = field(default_factory=list)
+    explanation: Dropped | None = None
+
+
+def too_low(similarity: float) -> str:
+    """Rounded up, the figure could reach the threshold that it missed."""
+    return f"similarity {math.floor(similarity * 100) / 100:.2f} is too low"
 
 
 class Ranker:
     """Ranks one measured pool. A candidate is a position in the pool, and a row is a position in the corpus."""
 
     def __init__(
-        self, corpus: Corpus, query: Query, pool: Pool, relevance: Relevance, scale: Scale, hidden: Scores
+        self,
+        corpus: Corpus,
+        query: Query,
+        pool: Pool,
+        relevance: Relevance,
+        scale: Scale,
+        hidden: Scores,
+        in_view: Scores,
     ) -> None:
+        """`hidden` marks the rows that may not come back, and `in_view` those of them that the agent has anyway."""
+        self._in_view = in_view
         self._corpus, self._query, self._pool, self._relevance = corpus, query, pool, relevance
         self._scale, self._hidden = scale, hidden
         self._meaning = scale.similarity(pool.meaning.cosine)
@@ -92,6 +108,22 @@ class Ranker:
             [self._found(candidate) for candidate in repeats[:limit]],
             [(self._corpus.records[pool.rows[candidate]], float(similarity[candidate])) for candidate in misses],
             pool.rows[order[:_BEST_ROWS]].tolist(),
+        )
+
+    def explain(self, row: int, limit: int, least: float) -> Dropped | None:
+        """Why a message would not come back, if that is for its similarity or its score."""
+        candidates = (self._pool.rows == row).nonzero()[0]
+        if not len(candidates):
+            return None
+        candidate, record = int(candidates[0]), self._corpus.records[row]
+        similarity = float(self._similarity[candidate])
+        if similarity < least:
+            return Dropped(record.id, f"{too_low(similarity)}, for min_similarity={least}")
+        if not self._distinct([candidate], 1)[0]:
+            return Dropped(record.id, "adds nothing new: it is a pleasantry, the same question, or an echo")
+        better = int(((self._similarity >= least) & (self._pool.scores > self._pool.scores[candidate])).sum())
+        return Dropped(
+            record.id, f"similarity {similarity:.2f}, but {better} rank higher, for long_term_messages={limit}"
         )
 
     def _evidence(self) -> dict[str, Scores]:
@@ -194,7 +226,7 @@ class Ranker:
         # The echo stays if it alone leads to the fact, as when it puts a terse message in plain words.
         candidate = int(self._pool.rows.searchsorted(source).clip(max=len(self._pool.rows) - 1))
         return bool(
-            self._hidden[source] or (self._pool.rows[candidate] == source and self._similarity[candidate] >= 0.5)
+            self._in_view[source] or (self._pool.rows[candidate] == source and self._similarity[candidate] >= 0.5)
         )
 
     def _between(self, first: int, others: int | Rows) -> Scores:

@@ -16,6 +16,7 @@ from conversational.recall.ranker.meaning import Meaning, VectorSource
 from conversational.recall.ranker.query import Query
 from conversational.recall.ranker.weights import RULES, WEIGHTS
 from conversational.recall.statements.relevance import Relevance
+from conversational.recall.statements.topics import TOPICS
 
 # A query is vague if its best match has at most so many of its terms, and precise from so many on.
 _VAGUE_TERMS, _PRECISE_TERMS = 2, 3
@@ -24,13 +25,14 @@ _WIDENED = 10
 _BARRED = np.float32(100)
 _FEEDBACK = 5
 _STATEMENTS = 30
+_STYLE = TOPICS.index("style")
 _DAY = 86400.0
 AROUND = [step for step in range(-REACH, REACH + 1) if step]
 
 
 class Nearest(VectorSource, Protocol):
-    def nearest(self, vector: Vectors, count: int) -> Sequence[int]:
-        """The `seq`s of the nearest `count` passages, nearest first."""
+    def nearest(self, vector: Vectors, count: int, hidden: NDArray[np.bool_]) -> Sequence[int]:
+        """The `seq`s of passages, nearest first, among them the nearest `count` of rows that are not `hidden`."""
 
 
 @dataclass
@@ -76,8 +78,12 @@ def measure(
     relevance: Relevance,
     vectors: Nearest,
     limit: int,
+    wanted: int | None = None,
 ) -> Pool:
-    """Every index takes this one path. It only names its nearest passages, and the pool's are then scored exactly."""
+    """Every index takes this one path. It only names its nearest passages, and the pool's are then scored exactly.
+
+    The row `wanted` is measured whatever its chances.
+    """
     matches, everywhere, base, hidden = words.matches, words.signals, words.scores, words.hidden
     size = max(_POOL, 6 * limit)
     chosen = np.zeros(len(corpus), bool)
@@ -89,11 +95,13 @@ def measure(
     chosen[_top(relevant, min(_STATEMENTS, int((best_statement >= 0).sum())))] = True
 
     if meaning.query is not None:
-        seqs = vectors.nearest(meaning.query, size + min(int(hidden.sum()), 1000))
+        seqs = vectors.nearest(meaning.query, size, hidden)
         near = corpus.rows_of(seqs)
         near = near[~hidden[near]][:size]
         around = corpus.neighbours(near[:_WIDENED], (-1, 1, 2))
         chosen[near] = chosen[around[around >= 0]] = True
+    if wanted is not None:
+        chosen[wanted] = True
     rows = np.flatnonzero(chosen & ~hidden)
 
     counts = corpus["passages"][rows]
@@ -108,7 +116,7 @@ def measure(
     signals["meaning"] = np.where(meaning.known, meaning.score, 3 * coverage)
     signals["nearby_meaning"] = of_neighbours(corpus, rows, signals["meaning"], AROUND).max(axis=1)
     signals |= _statement_signals(relevance, best_statement[rows])
-    scores = base[rows] + weigh({name: signals[name] for name in ("meaning", "nearby_meaning")})
+    scores = base[rows] + weigh({name: signals[name] for name in ("meaning", "nearby_meaning", "instruction")})
     # What a query needs by inference matters the less, the more of its own words some message has.
     matched_terms = float(coverage.max(initial=0)) * len(query.terms)
     by_inference = float(np.interp(matched_terms, (_VAGUE_TERMS, _PRECISE_TERMS), (1, 0))) if query.is_personal else 0.0
@@ -139,6 +147,10 @@ def _statement_signals(relevance: Relevance, statement: Rows) -> dict[str, Score
         "statement_meaning": of_candidates(relevance.similarity),
         "inference": of_candidates(relevance.inference * relevance.lasts),
         "lasting": of_candidates(relevance.lasts),
+        # A standing instruction on the query's subject.
+        "instruction": of_candidates(
+            relevance.statements.topics[:, _STYLE] * relevance.lasts * (relevance.similarity >= 0.5)
+        ),
         "topic": of_candidates(relevance.topic * relevance.lasts),
     }
 

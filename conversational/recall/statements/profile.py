@@ -119,7 +119,9 @@ def _asked(corpus: Corpus, relevance: Relevance, row: int) -> Record | None:
     if not relevance.statements["is_fragment"][row]:
         return None
     reply = _before(corpus, relevance.statements.records[row], 1)
-    return reply if reply and reply.role == "assistant" and reply.text.rstrip().endswith(("?", "？")) else None
+    if reply is None or relevance.hidden[corpus.row_of[reply.seq]]:
+        return None
+    return reply if reply.role == "assistant" and reply.text.rstrip().endswith(("?", "？")) else None
 
 
 def _context(corpus: Corpus, relevance: Relevance, row: int) -> list[int]:

@@ -31,6 +31,7 @@ class Relevance:
         self.statements, self._scale = statements, scale
         # The row in the corpus of each statement's message.
         self.messages = corpus.rows_at(statements["seq"])
+        self.hidden = hidden
         self.visible = ~hidden[self.messages]
         replies = corpus.neighbours(self.messages, (1,))[:, 0]
         # In log-odds. A reply such as "Congratulations!" shows what terse words do not.
@@ -78,7 +79,9 @@ class Relevance:
         similarity = self._scale.similarity(statements.vectors[older] @ statements.vectors[later].T)
         by_words = ~(statements["has_vector"][older][:, None] & statements["has_vector"][later])
         shared = np.minimum(statements.shared_terms(older, later), 2)
-        similarity = np.where(by_words, 0.35 * np.minimum(shared, 1) + topic, similarity)
+        if statements.judge is None or statements.judge.trust < 0.5:
+            by_words[:] = True
+        similarity = np.maximum(similarity, by_words * (0.35 * np.minimum(shared, 1) + topic))
         link = similarity + _SAME_TOPIC * topic + _SHARED_TERM * shared
         link += _ANNOUNCES_CHANGE * statements["announces_change"][later]
         link *= self._is_later(older, later)

@@ -2,36 +2,61 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from langchain_core.messages import AIMessage, BaseMessage, HumanMessage
-from langchain_core.runnables import Runnable
+from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, RemoveMessage
+from langchain_core.runnables import Runnable, RunnableConfig
 from langgraph.graph import END, START, StateGraph
 from langgraph.pregel import Pregel
+from langgraph.pregel.protocol import PregelProtocol
 
 from conversational.errors import InvalidInputError
-from conversational.graph import internals
-from conversational.graph.callables import as_graph, as_text
-from conversational.graph.exchange import require_messages
-from conversational.graph.internals import PREVIOUS, ROOT, Graph
 from conversational.graph.state import fields_of, with_fields
+from conversational.graph.wrap import langgraph_private as private
+from conversational.graph.wrap.callables import as_graph, as_text
+from conversational.graph.wrap.langgraph_private import PREVIOUS, ROOT, Graph
 from conversational.inputs import suggestion
 from conversational.messages import as_message, as_messages, listed
-from conversational.options import Options
+from conversational.options import Options, Placement
+
+logger = logging.getLogger("conversational")
 
 
-class Agent:
-    """An agent with a list of messages: under `messages`, or as its whole state."""
+class Adapter:
+    """Reads and writes an agent's list of messages: under `messages`, or as its whole state."""
 
     key = "messages"
+    # Where the question is, if it is not in that list.
+    text_key: str | None = None
 
-    def __init__(self, graph: Graph, *, is_callable: bool) -> None:
-        self.graph, self.is_callable = graph, is_callable
-        self.is_entrypoint = internals.is_entrypoint(graph)
-        self.merges = is_callable or internals.merges_by_id(graph.channels.get(self.key, graph.channels.get(ROOT)))
-        self.replaces = self.is_entrypoint or not internals.replacing_keys(graph).isdisjoint((self.key, ROOT))
+    def __init__(self, graph: Graph, source: Any) -> None:
+        self.graph, self.source, self.is_callable = graph, source, graph is not source
+        self.is_entrypoint = private.is_entrypoint(graph)
+        # Whether a write to the list replaces and removes messages by their ids, and whether it replaces them all.
+        self.merges = self.is_callable or _merges_by_id(graph.channels.get(self.key, graph.channels.get(ROOT)))
+        self.replaces = self.is_entrypoint or not private.replacing_keys(graph).isdisjoint((self.key, ROOT))
         self.channels = [name for name in (*self._keys(), ROOT, START, END, PREVIOUS) if name in graph.channels]
+
+    @property
+    def keeps_messages(self) -> bool:
+        """Whether a thread's messages are still there once a new input has come."""
+        return self.is_entrypoint or not self.replaces or self.text_key is not None
+
+    def placement(self, wanted: Placement) -> Placement:
+        """The nearest that this agent allows."""
+        return wanted
+
+    def check_call(self, config: RunnableConfig) -> None:
+        remote = getattr(self.source, "bound", self.source)
+        if isinstance(remote, PregelProtocol) and not isinstance(remote, Pregel):
+            configs: list[Any] = [config, getattr(self.source, "config", None), getattr(remote, "config", None)]
+            if any((given or {}).get("configurable", {}).get("thread_id") for given in configs):
+                raise InvalidInputError(
+                    "A RemoteGraph with a thread_id would keep the recalled text in the server's thread, and could "
+                    "not resume. Wrap the graph on the server instead, or call it with a session_id and no thread_id."
+                )
 
     def _keys(self) -> tuple[str, ...]:
         return (self.key,)
@@ -65,10 +90,13 @@ class Agent:
             return [AIMessage(as_text(state))]
         return messages
 
-    def prepared(self, input: Any, new_id: Callable[[int], str]) -> list[Any]:
+    def prepared(self, input: Any, new_id: Callable[[int], str], *, has_thread: bool) -> list[Any]:
         """The input's messages, with ids. LangGraph would write them on the caller's objects, which may be reused."""
         items = self.asked(input)
-        require_messages(items)
+        if not items and not has_thread and fields_of(input).keys() <= {"session_id", "user_id"} and input != []:
+            raise InvalidInputError(
+                "The input has no messages. Pass {'messages': [('user', '...')], 'session_id': ...}."
+            )
         items = as_messages(items) if self.merges else items
         return [
             item.model_copy(update={"id": new_id(position)}) if isinstance(item, BaseMessage) and not item.id else item
@@ -78,7 +106,7 @@ class Agent:
     def with_messages(self, input: Any, items: list[Any]) -> Any:
         if isinstance(input, list | BaseMessage):
             return {self.key: items} if self.is_callable else items
-        as_given = not self.merges and not isinstance(fields_of(input).get(self.key), list)
+        as_given = (not self.merges or not items) and not isinstance(fields_of(input).get(self.key), list)
         return input if as_given else with_fields(input, {self.key: items})
 
     def without_ids(self, input: Any) -> Any:
@@ -88,15 +116,21 @@ class Agent:
         return {key: value for key, value in input.items() if key not in ("session_id", "user_id")}
 
 
-class KeyedAgent(Agent):
+class KeyedAdapter(Adapter):
     """An agent with a question under one key and an answer under another."""
 
-    def __init__(self, graph: Graph, options: Options, *, is_callable: bool) -> None:
+    def __init__(self, graph: Graph, source: Any, options: Options) -> None:
         if not (options.input_key and options.output_key):
             raise InvalidInputError("input_key and output_key go together, and history_key needs both. Pass them.")
         self._input_key, self._output_key, self.key = options.input_key, options.output_key, options.history_key or ""
-        super().__init__(graph, is_callable=is_callable)
+        super().__init__(graph, source)
+        self.text_key = options.input_key
         self.merges, self.replaces = False, True
+        if self.placement(options.placement) != options.placement and not self.key and options.placement != "user":
+            logger.warning(
+                "With no history_key, this agent is given no memory. Pass one, or placement='inline' to put the "
+                "memory in front of the question, or placement='none' if the agent reads current_recall()."
+            )
         if not self.is_entrypoint and ROOT not in graph.channels:
             for option in ("input_key", "output_key", "history_key"):
                 if (key := getattr(options, option)) and key not in graph.channels:
@@ -106,6 +140,11 @@ class KeyedAgent(Agent):
 
     def _keys(self) -> tuple[str, ...]:
         return self._input_key, self._output_key, self.key
+
+    def placement(self, wanted: Placement) -> Placement:
+        if self.key:
+            return "exchange" if wanted == "user" else wanted
+        return "inline" if wanted in ("user", "inline") else "none"
 
     def asked(self, input: Any) -> list[Any]:
         question = fields_of(input).get(self._input_key)
@@ -123,7 +162,7 @@ class KeyedAgent(Agent):
         answer = fields_of(self._state(channels)).get(self._output_key)
         return [AIMessage(as_text(answer))] if final and answer is not None else None
 
-    def prepared(self, input: Any, new_id: Callable[[int], str]) -> list[Any]:
+    def prepared(self, input: Any, new_id: Callable[[int], str], *, has_thread: bool) -> list[Any]:
         if not (items := self.asked(input)):
             raise InvalidInputError(f"The input has no {self._input_key!r}. Pass the question under that key.")
         return items
@@ -132,7 +171,19 @@ class KeyedAgent(Agent):
         return input
 
 
-def adapt(agent: Any, options: Options) -> Agent:
+def _merges_by_id(channel: Any) -> bool:
+    """Reducers are the user's own, so this tries a copy of the channel."""
+    writes = [HumanMessage("a", id="1"), HumanMessage("b", id="2"), HumanMessage("c", id="1"), RemoveMessage("2")]
+    try:
+        trial = channel.copy()
+        for message in writes:
+            trial.update([[message]])
+        return [(message.id, message.text) for message in trial.get()] == [("1", "c")]
+    except Exception:  # A reducer that is not for messages can raise anything.
+        return False
+
+
+def adapt(agent: Any, options: Options) -> Adapter:
     if isinstance(agent, StateGraph):
         agent = agent.compile()
     is_callable = not isinstance(agent, Pregel)
@@ -147,11 +198,11 @@ def adapt(agent: Any, options: Options) -> Agent:
         )
     graph = as_graph(agent, options) if is_callable else agent
     if options.input_key or options.output_key or options.history_key:
-        return KeyedAgent(graph, options, is_callable=is_callable)
-    if options.enabled and {"messages", ROOT}.isdisjoint(keys := internals.input_keys(graph)):
+        return KeyedAdapter(graph, agent, options)
+    if options.enabled and {"messages", ROOT}.isdisjoint(keys := private.input_keys(graph)):
         raise InvalidInputError(
             f"This graph takes no `messages`; its input keys are {', '.join(keys)}. Name the keys of its question, its "
             "answer and its history: "
             "with_memory(graph, input_key='question', output_key='answer', history_key='history')."
         )
-    return Agent(graph, is_callable=is_callable)
+    return Adapter(graph, agent)

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import hashlib
+import json
+import re
 import threading
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sized
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, RemoveMessage, SystemMessage, ToolMessage
 
-from conversational.errors import InvalidInputError
 from conversational.messages import as_message, calls_of, text_of, whole_pairs, wording
 
 # Messages in order, each under its id or, lacking one, under a digest of its words.
@@ -18,6 +19,9 @@ Keyed = dict[str, BaseMessage]
 
 _BY_TEXT = "text:"
 _HANDOFF_MARKS = ("__handoff_destination", "__is_handoff_back")
+# A call that nothing answers is the answer if its tool is named as a schema is, or as one for answering.
+_ANSWERING_TOOL = re.compile(r"^[A-Z]|(?i:answer|respon[ds]|reply|final)")
+_ANSWER_ARGUMENTS = ("answer", "final_answer", "response", "reply")
 
 
 def keyed(items: Iterable[Any]) -> Keyed:
@@ -35,17 +39,17 @@ def keyed(items: Iterable[Any]) -> Keyed:
     return messages
 
 
-def require_messages(messages: Sized) -> None:
-    if not len(messages):
-        raise InvalidInputError("The input has no messages. Pass {'messages': [('user', '...')], 'session_id': ...}.")
-
-
 def is_summary(message: BaseMessage) -> bool:
     return message.additional_kwargs.get("lc_source") == "summarization"
 
 
 def _is_users(message: BaseMessage) -> bool:
     return isinstance(message, HumanMessage) and not is_summary(message)
+
+
+def _is_agents(message: BaseMessage) -> bool:
+    """In a team of agents, a worker often answers as a user with a name."""
+    return isinstance(message, AIMessage | ToolMessage) or (_is_users(message) and bool(message.name))
 
 
 def _is_answer(message: BaseMessage) -> bool:
@@ -68,7 +72,7 @@ def open_question(messages: Keyed) -> Keyed:
     return {} if not messages or _is_answer(next(reversed(messages.values()))) else latest_request(messages)
 
 
-class Exchange:
+class TurnMessages:
     """Follows the agent's message list from step to step. The last version of each message is the one stored.
 
     `earlier` are the keys of messages from before this turn. `replaces` says that a write replaces the whole list,
@@ -103,9 +107,7 @@ class Exchange:
                     after_question = True
                 elif not after_question:
                     self._earlier.add(key)
-                elif isinstance(message, AIMessage | ToolMessage) and (
-                    key not in self._earlier or (afresh and key.startswith(_BY_TEXT))
-                ):
+                elif _is_agents(message) and (key not in self._earlier or (afresh and key.startswith(_BY_TEXT))):
                     self._replies[key] = message
             self._present = now.keys()
 
@@ -136,23 +138,46 @@ class Exchange:
         return next(reversed(same or fresh), None)
 
     def reply(self, with_tools: bool) -> list[BaseMessage]:
-        """The final answer, after the tool calls and their results if those are wanted."""
-        replies = list(self._replies.values())
+        """What the assistant said beside its tool calls, or with `with_tools` those whole; then its final answer."""
+        speakers = {message.name for message in self.question.values()}
+        replies = [m for m in self._replies.values() if not (_is_users(m) and m.name in speakers)]
         if not replies:
             return []
-        last = replies[-1]
-        answer: BaseMessage | None
-        if isinstance(last, ToolMessage) and not _is_handoff(last):
-            answer = AIMessage(text_of(last))  # A tool that returns directly, or structured output.
-        elif isinstance(last, AIMessage) and last.tool_calls:
-            answer = AIMessage(text_of(last), id=last.id, name=last.name) if text_of(last) else None
+        answer = _final_answer(replies)
+        if calls_of(replies[-1]):
             replies.pop()
-        else:
-            spoken = [message for message in replies if _is_answer(message) and message.content]
-            answer = spoken[-1] if spoken else None
         steps = [m for m in replies if (calls_of(m) or isinstance(m, ToolMessage)) and not _is_handoff(m)]
-        steps = [m for m in whole_pairs(steps) if not _is_answer(m)] if with_tools else []
+        if with_tools:
+            steps = [message for message in whole_pairs(steps) if not _is_answer(message)]
+        else:
+            steps = [_as_speech(message) for message in steps if calls_of(message) and text_of(message).strip()]
         return [*steps, answer] if answer else steps
+
+
+def _final_answer(replies: Sequence[BaseMessage]) -> BaseMessage | None:
+    last = replies[-1]
+    if isinstance(last, ToolMessage) and not _is_handoff(last):
+        return AIMessage(text_of(last))  # A tool that returns directly, or structured output.
+    if isinstance(last, AIMessage) and last.tool_calls:
+        answers = [_answer_in(call["name"], call["args"]) for call in last.tool_calls]
+        text = "\n\n".join(filter(None, [text_of(last).strip(), *answers]))
+        return AIMessage(text, id=last.id, name=last.name) if text else None
+    spoken = [message for message in replies if (_is_answer(message) or _is_users(message)) and message.content]
+    if not spoken:
+        return None
+    return spoken[-1] if isinstance(spoken[-1], AIMessage) else _as_speech(spoken[-1])
+
+
+def _answer_in(tool: str, arguments: Mapping[str, Any]) -> str:
+    """Nothing, for a call that the client is to run."""
+    for name in _ANSWER_ARGUMENTS:
+        if isinstance(text := arguments.get(name), str):
+            return text
+    return json.dumps(arguments, ensure_ascii=False, default=str) if arguments and _ANSWERING_TOOL.search(tool) else ""
+
+
+def _as_speech(message: BaseMessage) -> AIMessage:
+    return AIMessage(text_of(message), id=message.id, name=message.name)
 
 
 def _is_handoff(message: BaseMessage) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 _INTERRUPT = "__interrupt__"
 
 
-def _is_afterword(mode: str, data: Any) -> bool:
+def _is_about_last_step(mode: str, data: Any) -> bool:
     """Whether a chunk tells of the step that has ended, and so does not show that another follows."""
     return (
         mode == "checkpoints" or (mode == "tasks" and "result" in data) or (mode == "debug" and data["type"] != "task")
@@ -46,7 +46,7 @@ class Relay:
             part = {**part, "data": self._hide(data)}
         stops = own and mode == "updates" and isinstance(data, dict) and _INTERRUPT in data
         self.interrupted = self.interrupted or stops
-        if self._held and (stops or _is_afterword(mode, data)):
+        if self._held and (stops or _is_about_last_step(mode, data)):
             self._held.append(part)
             return []
         ready = self.release()

@@ -20,8 +20,8 @@ from langgraph.types import Command
 from pydantic import BaseModel
 
 from conversational.errors import InvalidInputError
-from conversational.graph.internals import Graph, RunnableCallable, coerce_to_runnable, merge_configs
-from conversational.graph.turn import active_turn
+from conversational.graph.turn import running_turn
+from conversational.graph.wrap.langgraph_private import Graph, RunnableCallable, coerce_to_runnable, merge_configs
 from conversational.messages import as_message, text_of, wording
 from conversational.options import Options
 
@@ -74,7 +74,7 @@ class _Call:
             )
 
     def _arguments(self, state: dict[str, Any], config: RunnableConfig, last: _LastReply) -> tuple[Any, RunnableConfig]:
-        ids = vars(turn.ids) if (turn := active_turn()) else {}
+        ids = vars(turn.ids) if (turn := running_turn()) else {}
         return state["messages"] if self._takes_list else ids | state, merge_configs(config, {"callbacks": [last]})
 
     def run(self, state: dict[str, Any], config: RunnableConfig) -> Any:
