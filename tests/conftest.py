@@ -52,15 +52,27 @@ def openai_server(monkeypatch):
         yield server
 
 
+def require(found, reason):
+    if not found:
+        pytest.fail(reason) if os.environ.get("CONVERSATIONAL_REQUIRE_ALL") else pytest.skip(reason)
+
+
 @pytest.fixture(scope="session")
 def postgres_server():
     from postgres_server import PostgresServer, binaries
 
-    if binaries() is None:
-        reason = "PostgreSQL with pgvector is not installed; put initdb on PATH to run these tests"
-        pytest.fail(reason) if os.environ.get("CONVERSATIONAL_REQUIRE_ALL") else pytest.skip(reason)
+    require(binaries(), "PostgreSQL with pgvector is not installed; put initdb on PATH to run these tests")
     with PostgresServer() as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def pooler_port(postgres_server):
+    from postgres_server import pooler_binary
+
+    require(pooler_binary(), "PgBouncer is not installed; put pgbouncer on PATH to run these tests")
+    with postgres_server.pooler() as port:
+        yield port
 
 
 @pytest.fixture
@@ -69,9 +81,15 @@ def postgres(postgres_server):
     return postgres_server.create_database(f"t{uuid.uuid4().hex}")
 
 
-@pytest.fixture(params=["sqlite", "postgres"])
+@pytest.fixture
+def pooled_postgres(postgres, postgres_server, pooler_port):
+    """The same, through PgBouncer in transaction mode."""
+    return postgres.replace(f":{postgres_server.port}/", f":{pooler_port}/")
+
+
+@pytest.fixture(params=["db", "postgres", "pooled_postgres"], ids=["sqlite", "postgres", "pgbouncer"])
 def location(request):
-    return str(request.getfixturevalue("db" if request.param == "sqlite" else "postgres"))
+    return str(request.getfixturevalue(request.param))
 
 
 @pytest.fixture(scope="session")

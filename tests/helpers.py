@@ -176,6 +176,7 @@ class FakeOpenAI(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _OpenAIHandler)
         self.url, self.requests, self.status = f"http://127.0.0.1:{self.server_port}/v1", [], 200
+        self.most_inputs, self.omits_zero = 2048, False
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def __exit__(self, *error):
@@ -194,11 +195,15 @@ class _OpenAIHandler(BaseHTTPRequestHandler):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.server.requests.append((self.path, body, self.headers["Authorization"]))
         kind = "application/json"
-        if self.server.status != 200:
+        status = 400 if len(body.get("input", ())) > self.server.most_inputs else self.server.status
+        if status != 200:
             reply = json.dumps({"error": {"message": f"Rejected {self.headers['Authorization']} with {body}"}})
         elif self.path.endswith("/embeddings"):
             vectors = list(enumerate(WordHash().embed_documents(body["input"])))
-            reply = json.dumps({"data": [{"index": n, "embedding": vector} for n, vector in reversed(vectors)]})
+            data = [{"index": n, "embedding": vector} for n, vector in reversed(vectors)]
+            if self.server.omits_zero:
+                del data[-1]["index"]
+            reply = json.dumps({"data": data})
         else:
             text, head = (
                 f"I was sent {len(body['messages'])} messages.",
@@ -211,7 +216,9 @@ class _OpenAIHandler(BaseHTTPRequestHandler):
             else:
                 message = {"role": "assistant", "content": text}
                 reply = json.dumps({**head, "choices": [{"index": 0, "message": message, "finish_reason": "stop"}]})
-        self.send_response(self.server.status)
+        self.send_response(status)
+        if status == 429:
+            self.send_header("Retry-After", "20")
         self.send_header("Content-Type", kind)
         self.end_headers()
         self.wfile.write(reply.encode())

@@ -3,9 +3,11 @@
 import os
 import shutil
 import signal
+import socket
 import subprocess
 import tempfile
-from contextlib import contextmanager
+import time
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psycopg
@@ -25,6 +27,10 @@ def binaries():
         if any((share / "extension/vector.control").exists() for share in shares):
             return folder
     return None
+
+
+def pooler_binary():
+    return shutil.which("pgbouncer") or shutil.which("pgbouncer", path="/usr/sbin")
 
 
 class PostgresServer:
@@ -59,6 +65,27 @@ class PostgresServer:
         with psycopg.connect(self.url("postgres"), autocommit=True) as db:
             db.execute(f"CREATE DATABASE {name}")
         return self.url(name)
+
+    @contextmanager
+    def pooler(self):
+        """PgBouncer in transaction mode, with fewer connections than its clients. Gives its port."""
+        port = free_port()
+        (self.folder / "users").write_text(f'"tester" "{PASSWORD}"\n')
+        (self.folder / "pooler.ini").write_text(
+            f"[databases]\n* = host=127.0.0.1 port={self.port}\n[pgbouncer]\nlisten_addr = 127.0.0.1\n"
+            f"listen_port = {port}\nunix_socket_dir =\nauth_type = scram-sha-256\nauth_file = users\n"
+            "pool_mode = transaction\ndefault_pool_size = 3\nserver_idle_timeout = 1\nserver_round_robin = 1\n"
+        )
+        command = [pooler_binary(), "-q", "pooler.ini"]
+        with subprocess.Popen(command, user=self.user, cwd=self.folder) as process:
+            try:
+                for _ in range(600):
+                    with suppress(OSError), socket.create_connection(("127.0.0.1", port)):
+                        break
+                    time.sleep(0.05)
+                yield port
+            finally:
+                process.kill()
 
     @contextmanager
     def frozen(self):

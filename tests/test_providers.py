@@ -154,7 +154,7 @@ def long_thread(front_end, memory, turns, **options):
 def test_consecutive_prompts_of_a_long_thread_share_a_prefix(memory):
     exchange(memory, "An earlier item went badly.")
     prompts = ["\n".join(texts(prompt)) for prompt in long_thread("wrapper", memory, 200).prompts]
-    shares = [len(os.path.commonprefix(pair)) / len(pair[1]) for pair in pairwise(prompts)]
+    shares = [len(os.path.commonprefix(pair)) / len(pair[1]) for pair in pairwise(prompts)]  # noqa: RUF071
     assert sum(shares) / len(shares) > 0.9 and shares[-1] > 0.97
 
 

@@ -70,7 +70,8 @@ def _without_forgotten(
     """A reply may repeat whatever its model was shown."""
     if context.shown is None:
         return list(records)
-    if user_id:
+    if context.revision or context.shown.keys() - {context.session_id}:
+        assert user_id is not None
         changed, is_all, _ = changes_of(log, user_id, context.revision)
     else:
         changed, is_all = log.sessions(session_id=context.session_id), True

@@ -12,7 +12,7 @@ from conversational.recall.statements.sentences import asks
 from conversational.recall.terms import is_pleasantry, terms_in, terms_of, words_of
 
 _MAX_TERMS = 30
-_SPEAKS_OF_THE_USER = re.compile(r"\byou(?:r|'re|'ve)?\b", re.I)
+_SEEKS_ADVICE = re.compile(r"\b(?:should|could|can i|how (?:do|can|to)|suggest|recommend)\b", re.I)
 _ABOUT_ONESELF = re.compile(r"\b(?:i|my|we|our|me)\b", re.I)
 # How much of a reply, by rarity, must come from one earlier message. Less will do if the user asked about themselves.
 _SHARE, _SHARE_IF_ASKED = 0.6, 0.3
@@ -36,6 +36,6 @@ def source_of_echo(corpus: Corpus, row: int) -> int | None:
     rarity = np.log1p(len(corpus) / np.maximum(np.bincount(numbers[rows <= row], minlength=len(terms)), 2))
     pairs = np.unique(np.stack([rows[told], numbers[told]]), axis=1)
     shares = np.bincount(pairs[0], rarity[pairs[1]]) / rarity.sum()
-    about_the_user = was_asked and _ABOUT_ONESELF.search(prompt) and _SPEAKS_OF_THE_USER.search(record.text)
+    about_the_user = was_asked and _ABOUT_ONESELF.search(prompt) and not _SEEKS_ADVICE.search(prompt)
     source = len(shares) - 1 - int(shares[::-1].argmax())
     return source if shares[source] >= (_SHARE_IF_ASKED if about_the_user else _SHARE) else None
