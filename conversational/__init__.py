@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from conversational.graph.wrap.graph import with_memory
     from conversational.memory.memory import Memory, SimpleMemory
     from conversational.memory.vector_memory import VectorMemory
-    from conversational.records import Hit, Pin, Recall, Record, Session, Turn
+    from conversational.records import Hit, Note, Pin, Recall, Record, Session, Turn
     from conversational.settings import load_options
 
 _MODULES = {
@@ -44,7 +44,7 @@ _MODULES = {
     "graph.wrap.graph": "with_memory",
     "memory.memory": "Memory SimpleMemory",
     "memory.vector_memory": "VectorMemory",
-    "records": "Hit Pin Recall Record Session Turn",
+    "records": "Hit Note Pin Recall Record Session Turn",
     "settings": "load_options",
 }
 
@@ -61,6 +61,7 @@ __all__ = [
     "MemoryRecallError",
     "MemoryStore",
     "MemoryStoreError",
+    "Note",
     "Pin",
     "Recall",
     "Record",

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from langchain_core.messages import BaseMessage
 
-    from conversational.records import Hit, Recall, Session
+    from conversational.records import Hit, Note, Recall, Session
 
 # Control characters, bidirectional overrides and lone surrogates.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -36,7 +36,7 @@ def counted(number: int, noun: str) -> str:
 
 
 def speaker(message: BaseMessage) -> str:
-    role = _ROLES.get(message.type, message.type)
+    role = _ROLES.get(message.type) or getattr(message, "role", message.type)
     return f"{role} {message.name}" if message.name else role
 
 
@@ -119,6 +119,11 @@ def sessions_table(sessions: Sequence[Session]) -> Table:
 
 def hits_view(hits: Sequence[Hit]) -> View:
     return View(counted(len(hits), "hit"), [hits_table("", hits)])
+
+
+def notes_view(notes: Sequence[Note]) -> View:
+    rows = [[f"{n.at:%Y-%m-%d}", f"replaced {n.kind}" if n.replaced_by else n.kind, n.id, n.text] for n in notes]
+    return View(counted(len(notes), "note"), [Table("", ["date", "kind", "id", "text"], rows)])
 
 
 def recall_view(recall: Recall) -> View:

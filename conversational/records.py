@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 UNREADABLE = "unreadable"
 # Some values of `Hit.reason`.
 STATEMENT, LAST_SESSION, FROM_THAT_TIME = "statement", "end of the last session", "date"
+FACT, OLD_FACT, SUMMARY = "fact", "replaced fact", "summary"
 
 
 def _now() -> datetime:
@@ -120,6 +121,35 @@ class Hits(list[Hit]):
 
     def _repr_html_(self) -> str:
         return display.hits_view(self).html()
+
+
+class Source(NamedTuple):
+    """A message that a note was made from."""
+
+    session_id: str
+    message_id: str
+
+
+@dataclass(frozen=True)
+class Note:
+    """A model's words, and so possibly wrong: a "fact", or the "summary" of a sitting. `at` is its last source's."""
+
+    id: str
+    kind: str
+    text: str
+    at: datetime
+    sources: list[Source]
+    replaced_by: str | None = None
+
+
+class Notes(list[Note]):
+    """A list of notes that shows as a table."""
+
+    def __str__(self) -> str:
+        return display.notes_view(self).text()
+
+    def _repr_html_(self) -> str:
+        return display.notes_view(self).html()
 
 
 @dataclass(frozen=True)

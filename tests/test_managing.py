@@ -118,7 +118,8 @@ def test_forget_by_message_and_by_metadata(any_memory):
 def test_metadata_survives_export_and_import_through_open_files(any_memory, kind):
     metadata = {"agent": "hr é", "ticket": 7, "urgent": False, "score": 0.5}
     exchange(any_memory, "Olá", user_id="u", metadata=metadata)
-    assert any_memory.dump(file := kind(), user_id="u") == 2
+    file = kind()
+    assert any_memory.dump(file, user_id="u") == 2
     file.seek(0)
     assert (other := SimpleMemory()).load(file) == 2 and not file.closed
     assert [(hit.message, hit.metadata) for hit in other.browse(user_id="u")] == [

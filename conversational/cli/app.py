@@ -73,13 +73,16 @@ def chat(
     embedder: Embedder = None,
     index: Index = "exact",
     profile: Annotated[bool, typer.Option(help="Give the model what you have said about yourself.")] = True,
+    notes: Annotated[str | None, typer.Option(metavar="MODEL", help="A model that keeps facts and summaries.")] = None,
 ) -> None:
     """Chat in the terminal with a model that remembers between runs."""
-    from conversational.cli.chat import chat_model, run_chat
+    from conversational.cli.chat import chat_model, note_model, run_chat
 
     llm = chat_model(model, base_url)
-    with open_memory(memory, embedder, index, create=True) as opened:
+    with open_memory(memory, embedder, index, create=True, notes=notes and note_model(notes, base_url)) as opened:
         run_chat(llm, opened, session, user, profile=profile)
+        if notes:
+            opened.flush()  # The sitting is over.
 
 
 @app.command()
@@ -126,6 +129,29 @@ def profile(
         raise InvalidInputError("Say whose profile: pass --user or --session.")
     with open_memory(memory, embedder, index) as opened:
         output.profile(opened._profile(session, user, tokens), as_json)
+
+
+@app.command()
+def notes(
+    model: Annotated[str, typer.Option(metavar="NAME", help="The model that takes them.")],
+    base_url: BaseUrl = None,
+    session: Session = None,
+    user: User = None,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")] = False,
+    memory: Location = None,
+    embedder: Embedder = None,
+    index: Index = "exact",
+) -> None:
+    """Have a model note the history that has no notes. It first shows how many calls that takes."""
+    from conversational.cli.chat import note_model
+
+    scope = given(session_id=session, user_id=user)
+    with open_memory(memory, embedder, index, notes=note_model(model, base_url)) as opened:
+        calls = opened.take_notes(**scope, dry_run=True)
+        print(f"This takes {counted(calls, 'call')} of the model, which is sent the messages.")
+        if calls and (yes or typer.confirm("Go on?", abort=True, err=True)):
+            opened.take_notes(**scope)
+            print("The notes are up to date.")
 
 
 @app.command()

@@ -22,11 +22,21 @@ class ModelError(ConversationalError):
     pass
 
 
+def note_model(name: str, base_url: str | None) -> BaseChatModel | str:
+    """A name with another provider's prefix is LangChain's to open, unless a server is named."""
+    is_another_providers = ":" in name and not name.startswith("openai:")
+    return (
+        name
+        if is_another_providers and not (base_url or os.environ.get("OPENAI_BASE_URL"))
+        else chat_model(name, base_url)
+    )
+
+
 def chat_model(name: str, base_url: str | None) -> BaseChatModel:
     settings: dict[str, Any] = {"api_key": api_key(base_url), "base_url": base_url or os.environ.get("OPENAI_BASE_URL")}
     from langchain_openai import ChatOpenAI
 
-    return ChatOpenAI(model=name, timeout=120, max_retries=1, **settings)
+    return ChatOpenAI(model=name.removeprefix("openai:"), timeout=120, max_retries=1, **settings)
 
 
 @contextmanager

@@ -87,13 +87,22 @@ def hits(found: Sequence[Hit], as_json: bool) -> None:
     return _table(["similarity", "date", "session", "speaker", "text"], rows, "Nothing related was found.")
 
 
-def profile(statements: Sequence[Hit], as_json: bool) -> None:
+def profile(items: Sequence[Hit], as_json: bool) -> None:
     if as_json:
         return _json(
-            [{"id": s.message.id, "at": s.at, "session_id": s.session_id, "text": s.excerpt} for s in statements]
+            [
+                {
+                    "id": hit.message.id,
+                    "kind": hit.reason,
+                    "at": hit.at,
+                    "session_id": hit.session_id,
+                    "text": hit.excerpt,
+                }
+                for hit in items
+            ]
         )
-    rows = [[row[0], row[-1]] for row in display.profile_table("", statements).rows]
-    return _table(["date", "said"], rows, "Nothing lasting is known.")
+    rows = [[date, kind, text] for date, kind, _, text in display.profile_table("", items).rows]
+    return _table(["date", "kind", "text"], rows, "Nothing lasting is known.")
 
 
 def count(what: str, messages: int, as_json: bool) -> None:

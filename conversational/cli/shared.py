@@ -31,7 +31,7 @@ BaseUrl = Annotated[str | None, typer.Option(metavar="URL", help="The model's se
 
 
 def open_memory(
-    location: str | None, embedder: str | None, index: str = "exact", *, create: bool = False
+    location: str | None, embedder: str | None, index: str = "exact", *, create: bool = False, notes: Any = None
 ) -> "VectorMemory":
     import platformdirs
 
@@ -45,7 +45,7 @@ def open_memory(
     check_index(index)
     if location is None:
         location = str(platformdirs.user_data_path("conversational", appauthor=False) / "memory.db")
-    return VectorMemory(open_backend(location, create=create), embedder=choice, index=index)
+    return VectorMemory(open_backend(location, create=create), embedder=choice, index=index, notes=notes)
 
 
 def given(**filters: Any) -> dict[str, Any]:

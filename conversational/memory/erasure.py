@@ -11,7 +11,7 @@ from conversational.backends.base import Backend, atomic, delete_pins_of
 from conversational.errors import InvalidInputError
 from conversational.inputs import UNSET, as_timestamp, filter_id
 from conversational.memory.cache import ScopeCache, owner_of
-from conversational.memory.notes.rows import erase_notes
+from conversational.memory.notes.rows import erase_note, erase_notes
 from conversational.memory.retriever import Retriever
 from conversational.memory.scope import ScopeKey
 from conversational.messages import annotations_of
@@ -111,6 +111,19 @@ class Eraser:
         log.scrub()
         return count
 
+    def forget_note(self, note_id: str, session_id: str | None, user_id: str | None) -> int:
+        log = self._log
+        owner = owner_of(log, session_id) if session_id else user_id
+        if user_id not in (None, owner):
+            return 0
+        with atomic(log, owner, session_id):
+            count = erase_note(log, log.sessions(session_id=None if owner else session_id, user_id=owner), note_id)
+        if scope := self._scopes.cached(ScopeKey.widest(session_id, owner)):
+            with self._scopes.locked(scope):
+                scope.refresh(log)
+        log.scrub()
+        return count
+
     def undo(self, session_id: str) -> int:
         owner = owner_of(self._log, session_id)
 
@@ -146,16 +159,17 @@ class Eraser:
             erase_notes(log, owner, {session_id: [old.seq]})
         self._let_go([Selection(session_id, owner, [old])])
         self._retriever.edited(new, owner)
+        self._retriever.renote(ScopeKey.widest(session_id, owner))
         log.scrub()
 
     def _erase(
         self, user_id: str | None, session_id: str | None, select: Callable[[], list[Selection]], *, pins: bool = False
     ) -> int:
-        log, count = self._log, 0
+        log, count, had_notes = self._log, 0, False
         with atomic(log, user_id, session_id):
             if selected := select():
                 seqs = {selection.session_id: [record.seq for record in selection.records] for selection in selected}
-                erase_notes(log, user_id, seqs)
+                had_notes = erase_notes(log, user_id, seqs)
                 count = log.delete(
                     {item.session_id: None if item.whole else seqs[item.session_id] for item in selected}
                 )
@@ -164,7 +178,8 @@ class Eraser:
         if pins:
             self._scopes.evict(ScopeKey(None, user_id))
         self._let_go(selected)
-        self._retriever.renote(user_id, session_id)
+        if had_notes:
+            self._retriever.renote(ScopeKey.widest(session_id, user_id))
         return count
 
     def _let_go(self, selected: Sequence[Selection]) -> None:

@@ -4,23 +4,28 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from conversational.backends.base import Backend
 from conversational.errors import EmbeddingError, StorageError
-from conversational.memory.embedding.vectorizer import Vectorizer
+from conversational.memory.embedding.vectorizer import CLOSE_SECONDS, Vectorizer
 from conversational.memory.progress import Progress, reporting
 from conversational.memory.retriever import Request, Retriever
+from conversational.memory.scope import ScopeKey
 from conversational.memory.search import Search
 from conversational.records import Record
+
+if TYPE_CHECKING:
+    from conversational.memory.notes.taker import NoteTaker
 
 _BULK_LEAD = 1000
 
 
 class HybridRetriever(Retriever):
-    """With no `vectorizer`, it goes by keywords alone."""
+    """With no `vectorizer`, it goes by keywords alone. With no `note_taker`, it uses the notes that there are."""
 
-    def __init__(self, vectorizer: Vectorizer | None) -> None:
-        self._vectorizer = vectorizer
+    def __init__(self, vectorizer: Vectorizer | None, note_taker: NoteTaker | None) -> None:
+        self._vectorizer, self._note_taker = vectorizer, note_taker
 
     def start(self, request: Request) -> Search:
         return Search(request, self._vectorizer)
@@ -34,6 +39,12 @@ class HybridRetriever(Retriever):
     def stored(self, records: Sequence[Record], user_id: str | None, *, imported: bool) -> None:
         if self._vectorizer and records:
             self._vectorizer.queue(records, user_id or records[0].session_id)
+        if self._note_taker and records and not imported:
+            self._note_taker.stored(records, user_id)
+
+    def renote(self, key: ScopeKey) -> None:
+        if self._note_taker:
+            self._note_taker.erased(key)
 
     def edited(self, record: Record, user_id: str | None) -> None:
         if self._vectorizer:
@@ -60,6 +71,11 @@ class HybridRetriever(Retriever):
     def flush_vectors(self, log: Backend) -> bool:
         return not self._vectorizer or self._vectorizer.flush(log)
 
+    def flush_notes(self) -> bool:
+        return not self._note_taker or self._note_taker.flush()
+
     def close(self) -> None:
+        if self._note_taker:
+            self._note_taker.close(CLOSE_SECONDS)
         if self._vectorizer:
             self._vectorizer.close()

@@ -21,6 +21,7 @@ from conversational.inputs import UNSET, as_count, as_id, as_timestamp, filter_i
 from conversational.memory import browsing, pinning, recalling, storing, transfer
 from conversational.memory.cache import ScopeCache, owner_of
 from conversational.memory.erasure import Eraser, Filter
+from conversational.memory.notes.notebook import Notebook
 from conversational.memory.progress import Progress
 from conversational.memory.retriever import ProfileOnlyRetriever, Retriever
 from conversational.memory.scope import ScopeKey
@@ -28,7 +29,7 @@ from conversational.memory.turn_context import active_metadata, context_of
 from conversational.messages import Annotations, as_messages, to_message, to_record, with_text
 from conversational.metadata import as_metadata
 from conversational.options import Options
-from conversational.records import UNREADABLE, Hit, Recall, Record, Session, Turn
+from conversational.records import UNREADABLE, Hit, Note, Notes, Recall, Record, Session, Turn
 from conversational.textfiles import File
 
 if TYPE_CHECKING:
@@ -139,6 +140,14 @@ class Memory:
         with self._scopes.open(self._log, ScopeKey(session, None if session else user)) as scope:
             return browsing.browse(scope, bounds, page)
 
+    def notes(self, *, session_id: Id | None = None, user_id: Id | None = None, replaced: bool = False) -> list[Note]:
+        """The current notes of a user, or those made from one session, oldest first. `replaced` adds outdated facts."""
+        session, user = self._ids(session_id, user_id)
+        key = ScopeKey.widest(session, owner_of(self._log, session) if session else user)
+        with self._scopes.open(self._log, key) as scope:
+            notes = Notebook.of(scope).listed(scope.lineage.abandoned(), replaced=replaced)
+        return Notes(note for note in notes if session in (None, note.sources[0].session_id))
+
     def history(self, session_id: Id, limit: int | None = None) -> list[BaseMessage]:
         """The session's messages in the order in which they were stored; with `limit`, only the latest."""
         session = as_id(session_id, "session_id")
@@ -166,11 +175,18 @@ class Memory:
         all_sessions: bool = False,
         message_id: Id = UNSET,
         where: Mapping[str, Any] = UNSET,
+        note_id: str = UNSET,
     ) -> int:
         """Erase what matches every given filter, and return the number of messages.
 
         A whole session or user takes its pins along. A filter that is None or empty raises; it never matches all.
+        With `note_id`, it erases that note and no message, and returns the number of notes.
         """
+        if note_id is not UNSET:
+            session, user = filter_id(session_id, "session_id"), filter_id(user_id, "user_id")
+            if not (session or user) or any(given is not UNSET for given in (turn_id, before, message_id, where)):
+                raise InvalidInputError("note_id goes with session_id or user_id, and with no other filter.")
+            return self._eraser.forget_note(as_id(note_id, "note_id"), session, user)
         return self._eraser.forget(Filter.parse(session_id, user_id, turn_id, before, all_sessions, message_id, where))
 
     def undo(self, session_id: Id) -> int:
@@ -226,17 +242,20 @@ class Memory:
         return self._retriever.reindex(self._log, progress)
 
     def flush(self) -> bool:
-        """Wait for pending embeddings. False means that the embedder is failing; they are retried later."""
-        return self._backend is None or self._retriever.flush_vectors(self._backend)
+        """Wait for pending embeddings and notes. False means that a model is failing; its work is retried later."""
+        if self._backend is None:
+            return True
+        has_vectors = self._retriever.flush_vectors(self._backend)
+        return self._retriever.flush_notes() and has_vectors
 
     def close(self) -> None:
         """Flush, and release the storage. Text is durable as soon as `add` returns, so skipping this loses none."""
         if self._backend is not None:
             backend, self._backend = self._backend, None
-            self._scopes.clear()
             try:
                 self._retriever.close()
             finally:
+                self._scopes.clear()
                 backend.close()
 
     async def aadd(self, messages: Any, **arguments: Any) -> Turn:

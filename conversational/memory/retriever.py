@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 from conversational.backends.base import Backend
 from conversational.errors import InvalidInputError
 from conversational.memory.progress import Progress
+from conversational.memory.scope import ScopeKey
 from conversational.records import Record
 
 if TYPE_CHECKING:
@@ -54,8 +55,8 @@ class Retriever(ABC):
     def edited(self, record: Record, user_id: str | None) -> None:  # noqa: B027
         """This record has a new text."""
 
-    def renote(self, user_id: str | None, session_id: str | None) -> None:  # noqa: B027
-        """Some of this user's or session's notes may have been erased."""
+    def renote(self, key: ScopeKey) -> None:  # noqa: B027
+        """Some of this scope's notes may have been erased."""
 
     def copied(self, originals: Sequence[Record], copies: Sequence[Record]) -> None:  # noqa: B027
         """These records have been committed, with the same texts as their originals."""
@@ -70,6 +71,9 @@ class Retriever(ABC):
         return 0
 
     def flush_vectors(self, log: Backend) -> bool:
+        return True
+
+    def flush_notes(self) -> bool:
         return True
 
     def close(self) -> None:  # noqa: B027

@@ -16,23 +16,25 @@ from conversational.display import counted
 from conversational.errors import STILL_EMBEDDING, EmbeddingError, describe
 from conversational.memory.embedding.identity import Space
 from conversational.memory.embedding.vectorizer import WORTH_A_JUDGE, Vectorizer
+from conversational.memory.notes.notebook import Notebook
+from conversational.memory.notes.profile import NotesInView
+from conversational.memory.profiling import Profiler
 from conversational.memory.retriever import Request
 from conversational.memory.scope import Scope
 from conversational.memory.search_index import SearchIndex
 from conversational.recall.budget import Retrieved
 from conversational.recall.columns import Vectors
-from conversational.recall.hits import as_hit, quoted_hit, whole_message
+from conversational.recall.hits import as_hit
 from conversational.recall.ranker import episodes
 from conversational.recall.ranker.meaning import Meaning
 from conversational.recall.ranker.query import Query, asks_to_carry_on, gist, read_query
 from conversational.recall.ranker.ranking import NEXT_TO_A_MATCH, Ranker, Ranking, too_low
 from conversational.recall.ranker.signals import WordSignals, measure
 from conversational.recall.scale import Scale
-from conversational.recall.statements.profile import choose_profile
-from conversational.recall.statements.relevance import Relevance
+from conversational.recall.statements.relevance import MessageRelevance
 from conversational.recall.terms import STOP_WORDS, is_pleasantry, words_of
 from conversational.recall.window import Supplied, Window
-from conversational.records import FROM_THAT_TIME, LAST_SESSION, Dropped, Hit, Hits
+from conversational.records import FROM_THAT_TIME, Dropped, Hit, Hits
 
 # How long a call waits for vectors that are still being made. Past it, their messages are found by keyword.
 RECALL_WAIT_SECONDS = 2.0
@@ -40,9 +42,6 @@ SEARCH_WAIT_SECONDS = 10.0
 
 # An embedder that answers sooner than this is not worth a thread.
 _INLINE_SECONDS = 0.001
-_LAST_SESSION_MESSAGES = 6
-_TERMS_OF_A_SUBJECT = 4
-_SPREAD_IN_A_PROFILE = 16
 
 
 class _QueryVector(NamedTuple):
@@ -136,10 +135,14 @@ class Search:
             dropped.insert(0, ranking.explanation)
         retrieved = Retrieved([as_hit(found, clock) for found in ranking.found], dropped)
         if tokens := self._request.profile_tokens:
-            shown_seqs = [found.record.seq for found in ranking.found]
-            groups = choose_profile(self._index.corpus, relevance, shown_seqs, ranking.best_rows, tokens)
-            retrieved.statements = ([quoted_hit(quote, clock) for quote in group] for group in groups)
-            retrieved.episode = self._episode(reading)
+            notes = self._notes(reading.query, meaning)
+            profiler = Profiler(self._index.corpus, reading.query, relevance, notes)
+            profiler.add_statements(retrieved, ranking, tokens)
+            session_id, is_new = self._supplied.session_id, self._window.is_new_session
+            profiler.add_episode(retrieved, session_id, is_new=is_new, carries_on=self._carries_on)
+            if notes and self._request.wants_summary:
+                trimmed = [r.seq for r in self._scope.sessions.get(session_id, ()) if r.seq not in self._window.seqs]
+                retrieved.episode += notes.summaries(trimmed)
         return retrieved
 
     def for_search(self) -> list[Hit]:
@@ -184,7 +187,7 @@ class Search:
         row_of, hidden = self._index.corpus.row_of, self._reading.hidden
         return [seq for seq in seqs if seq in needed or not hidden[row_of[seq]]]
 
-    def _measure(self, reading: _Reading) -> tuple[Meaning, Relevance]:
+    def _measure(self, reading: _Reading) -> tuple[Meaning, MessageRelevance]:
         index, query, asked = self._index, reading.query, []
         if self._embedded and self._vectorizer:
             space = self._embedded.space
@@ -201,7 +204,7 @@ class Search:
                     cause or f"{STILL_EMBEDDING} {counted(len(lacking), 'message')} went by keyword alone."
                 )
         meaning = Meaning(index.corpus, index, asked, query.context)
-        relevance = Relevance(index.corpus, index.statements, reading.hidden, self._scale)
+        relevance = MessageRelevance(index.corpus, index.statements, reading.hidden, self._scale)
         relevance.measure(self._text, query.terms, meaning.query)
         return meaning, relevance
 
@@ -209,13 +212,13 @@ class Search:
     def _scale(self) -> Scale:
         return self._embedded.scale if self._embedded else Scale()
 
-    def _rank(self, reading: _Reading, meaning: Meaning, relevance: Relevance) -> Ranking:
+    def _rank(self, reading: _Reading, meaning: Meaning, relevance: MessageRelevance) -> Ranking:
         corpus, query, request = self._index.corpus, reading.query, self._request
         if not request.limit or not self._text:
             return Ranking()
         if query.only_a_date:
             rows, reason = episodes.spread(corpus, query, reading.hidden, request.limit), FROM_THAT_TIME
-        elif asks_to_carry_on(self._text, in_mid_sitting=self._window.is_in_mid_sitting):
+        elif self._carries_on:
             rows, reason = episodes.end_of_last_sitting(corpus, reading.hidden, request.limit), episodes.LAST_SITTING
         else:
             rows, reason = [], ""
@@ -236,20 +239,16 @@ class Search:
             ranking.explanation = ranker.explain(wanted, request.limit, request.min_similarity)
         return ranking
 
-    def _episode(self, reading: _Reading) -> list[Hit]:
-        """More of the time that is asked about, or else, for a new session, the end of the last one."""
-        corpus, query = self._index.corpus, reading.query
-        if query.only_a_date and (rows := episodes.spread(corpus, query, reading.hidden, _SPREAD_IN_A_PROFILE)):
-            return [whole_message(corpus.records[row], FROM_THAT_TIME, query.clock) for row in rows]
-        if not self._window.is_new_session:
-            return []
-        # A query with a subject of its own is less likely to carry on, so the last turn will do.
-        has_subject = len(query.terms) >= _TERMS_OF_A_SUBJECT and not query.points_back
-        rows = episodes.end_of_last_sitting(corpus, reading.hidden, 2 if has_subject else _LAST_SESSION_MESSAGES)
-        records = [corpus.records[row] for row in rows]
-        return [
-            whole_message(r, LAST_SESSION, query.clock) for r in records if r.session_id != self._supplied.session_id
-        ]
+    @property
+    def _carries_on(self) -> bool:
+        return asks_to_carry_on(self._text, in_mid_sitting=self._window.is_in_mid_sitting)
+
+    def _notes(self, query: Query, meaning: Meaning) -> NotesInView | None:
+        if not self._scope.note_rows or not (notebook := Notebook.of(self._scope)).entries:
+            return None
+        notes, space = NotesInView(notebook, self._excluded, query), self._embedded.space if self._embedded else None
+        notes.measure(self._text, meaning.query, space, self._index.statements.judge, self._scale)
+        return notes
 
 
 def _is_only_polite(text: str) -> bool:

@@ -11,11 +11,13 @@ from langchain_core.embeddings import Embeddings
 
 from conversational.backends import Backend, Location, VectorStorage
 from conversational.concurrency import off_loop
-from conversational.errors import InvalidInputError
-from conversational.inputs import as_count, as_fraction
+from conversational.display import counted
+from conversational.errors import ConversationalError, InvalidInputError
+from conversational.inputs import UNSET, as_count, as_fraction, filter_id
 from conversational.memory.browsing import Bounds
 from conversational.memory.cache import ScopeCache, owner_of
 from conversational.memory.memory import Id, Memory, Time
+from conversational.memory.progress import Progress, reporting
 from conversational.memory.retriever import Request
 from conversational.memory.scope import ScopeKey
 from conversational.recall.budget import fit
@@ -24,6 +26,8 @@ from conversational.recall.window import Supplied, Window
 from conversational.records import Dates, Hit, Record
 
 if TYPE_CHECKING:
+    from langchain_core.language_models import BaseChatModel
+
     from conversational.memory.search import Search
 
 
@@ -38,6 +42,7 @@ class VectorMemory(Memory):
         related_cosine: The raw cosine that maps to a similarity of 0.5. By default it is measured for the embedder.
         max_messages: Per session. The oldest whole turns are deleted when the session is added to.
         cache_mb: About how much RAM recently used sessions may hold.
+        notes: A chat model, or its name, that keeps facts and summaries in the background. It is sent the messages.
     """
 
     def __init__(
@@ -49,6 +54,7 @@ class VectorMemory(Memory):
         related_cosine: float | None = None,
         max_messages: int | None = None,
         cache_mb: int = 256,
+        notes: BaseChatModel | str | None = None,
     ) -> None:
         # Imported here, so that importing the package does not import NumPy.
         from conversational.embedders import open_embedder
@@ -61,6 +67,13 @@ class VectorMemory(Memory):
         check_index(index)
         if related_cosine is not None and as_fraction(related_cosine, "related_cosine") in (0, 1):
             raise InvalidInputError("related_cosine must lie between 0 and 1. Try 0.3, or 0.5 for the plain cosine.")
+        if notes is not None:
+            from conversational.memory.notes.noting import open_model
+            from conversational.memory.notes.taker import NoteTaker
+
+            note_model = off_loop(partial(open_model, notes))
+            if isinstance(location, Backend):
+                location.read_notes("")  # Refuses a backend that keeps none.
         super().__init__(location, max_messages=max_messages, cache_mb=cache_mb)
         log, vectorizer = self._log, None
         if model:
@@ -78,7 +91,8 @@ class VectorMemory(Memory):
                 transient=location is None or not isinstance(log, VectorStorage),
             )
             vectorizer.worker.when_idle = partial(_prepare_scopes, log, self._scopes)
-        self._retriever = HybridRetriever(vectorizer)
+        self._note_taker = None if notes is None else NoteTaker(log, self._scopes, note_model, vectorizer)
+        self._retriever = HybridRetriever(vectorizer, self._note_taker)
 
     def search(
         self,
@@ -102,6 +116,24 @@ class VectorMemory(Memory):
         request = Request(query, as_count(limit, "limit"), as_fraction(min_similarity, "min_similarity"))
         with self._searching(request, session, user, bounds) as search:
             return search.for_search()
+
+    def take_notes(
+        self, *, session_id: Id = UNSET, user_id: Id = UNSET, progress: Progress | None = None, dry_run: bool = False
+    ) -> int:
+        """Note all the history that has no notes, of everyone unless filtered. Returns the number of the model's calls.
+
+        `progress` gets the calls done and their total, before the first too; without it, a terminal shows a bar.
+        `dry_run` only counts them.
+        """
+        if self._note_taker is None:
+            raise InvalidInputError("This memory has no model for notes. Open it with VectorMemory(..., notes=model).")
+        needed = self._note_taker.calls_needed(filter_id(session_id, "session_id"), filter_id(user_id, "user_id"))
+        calls = sum(needed.values())
+        if not dry_run:
+            with reporting(f"Noting, in {counted(calls, 'call')}", progress) as report:
+                if not self._note_taker.take(needed, report):
+                    raise ConversationalError("The model for notes is failing; the log says how. Call again to go on.")
+        return calls
 
     def _profile(self, session_id: Id | None, user_id: Id | None, tokens: int) -> list[Hit]:
         """What matters whatever is asked. Unlike `recall`, this claims no session."""

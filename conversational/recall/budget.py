@@ -24,8 +24,6 @@ _ATTACHMENT_TOKENS = 800
 _ENCODED_CHARS_A_TOKEN = 5
 # Less of a text than this is not worth showing.
 _LEAST_EXCERPT = 12
-# The most of a profile that goes to the end of the last session, or to the time asked about.
-_EPISODE_SHARE = 0.2
 _MISFITS_IN_A_ROW = 6
 
 
@@ -41,6 +39,8 @@ class Retrieved:
     dropped: list[Dropped] = field(default_factory=list)
     statements: Iterable[list[Hit]] = ()
     episode: list[Hit] = field(default_factory=list)
+    # The most of the profile that the episode may take.
+    episode_share: float = 0.2
 
 
 def _attachment_cost(block: dict[str, Any], stop_above: float) -> int:
@@ -199,10 +199,11 @@ class _ProfileBudget:
         self.profile: list[Hit] = []
         self._note([*hits, *(hit.partner for hit in hits if hit.partner)])
 
-    def episode(self, hits: Sequence[Hit]) -> None:
-        limit = self._start + _EPISODE_SHARE * self._tokens
+    def episode(self, hits: Sequence[Hit], share: float) -> None:
+        limit = self._start + share * self._tokens
         for hit in hits:
-            if hit._seq not in self._shown and self._budget.pay(prompt.title_of(hit), _hit_cost(hit), limit):
+            is_shown = hit._seq in self._shown if hit._seq else self._is_shown(hit)
+            if not is_shown and self._budget.pay(prompt.title_of(hit), _hit_cost(hit), limit):
                 self.profile.append(hit)
                 self._note([hit])
 
@@ -214,7 +215,7 @@ class _ProfileBudget:
             heads = {prompt.line_head(hit) for hit in new} - self._line_heads
             cost = sum(count_tokens(head) + 1 for head in heads)
             cost += sum(count_tokens(prompt.statement_text(hit)) for hit in new)
-            if self._budget.pay(prompt.PROFILE_TITLE, cost, self._start + self._tokens):
+            if self._budget.pay(prompt.title_of(new[0]), cost, self._start + self._tokens):
                 self.profile += new
                 self._line_heads |= heads
                 self._note(new)
@@ -273,7 +274,7 @@ def fit(
     relevant += [bought for hit, cost in priced[1:] for bought in budget.hit(hit, cost, shrink=False)]
 
     share = _ProfileBudget(budget, profile_tokens, relevant)
-    share.episode(retrieved.episode)
+    share.episode(retrieved.episode, retrieved.episode_share)
     share.statements(retrieved.statements)
     return Recall(
         history=[message for turn in reversed(kept) for message in turn],

@@ -15,7 +15,7 @@ from pydantic import Field
 from conversational.messages import text_of
 from conversational.recall.terms import terms_in
 
-_LINE_OF_QUOTATIONS = re.compile(r'^- .*?: ((?:\(asked )?".*")$', re.MULTILINE)
+_LINE_OF_QUOTATIONS = re.compile(r'^- .*?: ((?:\(asked )?".*")', re.MULTILINE)
 _QUOTATION = re.compile(r'"(?:[^"\\]|\\.)*"')
 
 

@@ -87,6 +87,12 @@ class Vectorizer:
         self._queries[hash(text)] = vector
         return vector
 
+    def embed_now(self, texts: Sequence[str]) -> tuple[Space, Vectors]:
+        """For a caller that is itself in the background."""
+        self.spaces.confirm()
+        vectors = self._embedder.embed(texts)
+        return self.spaces.require(vectors.shape[1]), vectors
+
     def queue(self, records: Sequence[Record], owner: str) -> None:
         if len(self.worker) > _MAX_BACKLOG:
             self._overflowed.update((record.session_id, owner) for record in records)

@@ -62,5 +62,9 @@ def _translated(row: Mapping[str, Any], session_id: str, names: Mapping[str, Map
             name: [(names[name][first], names[name][last]) for first, last in ranges]
             for name, ranges in row["depends_on"].items()
         },
-        "notes": [{**note, "sources": [own[message] for message in note["sources"]]} for note in row["notes"]],
+        "notes": [
+            {name: note[name] for name in ("id", "kind", "text", "replaces")}
+            | {"sources": [own[message] for message in note["sources"]]}
+            for note in row["notes"]
+        ],
     }

@@ -16,7 +16,7 @@ from conversational.recall.ranker.echoes import source_of_echo
 from conversational.recall.ranker.query import Query
 from conversational.recall.ranker.signals import AROUND, Pool, of_neighbours
 from conversational.recall.scale import Scale
-from conversational.recall.statements.relevance import Relevance
+from conversational.recall.statements.relevance import MessageRelevance
 from conversational.recall.terms import STOP_WORDS, is_pleasantry, word_set, words_of
 from conversational.records import Dropped, Record
 
@@ -77,7 +77,7 @@ class Ranker:
         corpus: Corpus,
         query: Query,
         pool: Pool,
-        relevance: Relevance,
+        relevance: MessageRelevance,
         scale: Scale,
         hidden: Scores,
         in_view: Scores,
@@ -295,7 +295,7 @@ def _partner(corpus: Corpus, row: int) -> Record | None:
     return None
 
 
-def _reply_to_a_problem(corpus: Corpus, relevance: Relevance, row: int) -> Record | None:
+def _reply_to_a_problem(corpus: Corpus, relevance: MessageRelevance, row: int) -> Record | None:
     """The answer to a user's short message that tells nothing lasting, such as "the boiler is dead"."""
     after = int(corpus.neighbours(np.array([row]), (1,))[0, 0])
     if not corpus["by_user"][row] or corpus["length"][row] > _SHORT_ANSWER_TERMS or after < 0:

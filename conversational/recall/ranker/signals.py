@@ -15,7 +15,7 @@ from conversational.recall.ranker.keywords import Matches
 from conversational.recall.ranker.meaning import Meaning, VectorSource
 from conversational.recall.ranker.query import Query
 from conversational.recall.ranker.weights import RULES, WEIGHTS
-from conversational.recall.statements.relevance import Relevance
+from conversational.recall.statements.relevance import MessageRelevance
 from conversational.recall.statements.topics import TOPICS
 
 # A query is vague if its best match has at most so many of its terms, and precise from so many on.
@@ -75,7 +75,7 @@ def measure(
     query: Query,
     words: WordSignals,
     meaning: Meaning,
-    relevance: Relevance,
+    relevance: MessageRelevance,
     vectors: Nearest,
     limit: int,
     wanted: int | None = None,
@@ -126,7 +126,7 @@ def measure(
     return Pool(rows, signals, scores, meaning, coverage, starts, shares + meaning.by_passage, best_statement[rows])
 
 
-def _best_statements(corpus: Corpus, query: Query, relevance: Relevance) -> Rows:
+def _best_statements(corpus: Corpus, query: Query, relevance: MessageRelevance) -> Rows:
     """For each message, its statement that bears most on the query, or -1."""
     best = np.full(len(corpus), -1, np.intp)
     if query.asks_assistant:
@@ -139,7 +139,7 @@ def _best_statements(corpus: Corpus, query: Query, relevance: Relevance) -> Rows
     return best
 
 
-def _statement_signals(relevance: Relevance, statement: Rows) -> dict[str, Scores]:
+def _statement_signals(relevance: MessageRelevance, statement: Rows) -> dict[str, Scores]:
     def of_candidates(values: Scores) -> Scores:
         return np.append(values, 0)[statement]
 

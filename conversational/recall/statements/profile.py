@@ -9,7 +9,7 @@ import numpy as np
 
 from conversational.recall.columns import Scores
 from conversational.recall.ranker.corpus import Corpus
-from conversational.recall.statements.relevance import SURELY_LASTING, Relevance
+from conversational.recall.statements.relevance import SURELY_LASTING, MessageRelevance, Relevance
 from conversational.records import Record
 
 # What these add to a statement's score: the ranker's opinion of its message, being essential, and being the latest.
@@ -19,7 +19,6 @@ _CROWDING_FOR_ANY, _CROWDING_FOR_THIS = 0.25, 0.08
 # One place in so many goes to the ranking for any query.
 _EVERY = 4
 _SURELY_PASSING = -1.5
-_TOKENS_A_STATEMENT = 12
 _CONTEXT_CHARS = 160
 _UPDATE_STEPS = 3
 
@@ -39,16 +38,16 @@ class Quote(NamedTuple):
 
 
 def choose_profile(
-    corpus: Corpus, relevance: Relevance, shown: Sequence[int], best_rows: Sequence[int], tokens: int
+    corpus: Corpus, relevance: MessageRelevance, shown: Sequence[int], best_rows: Sequence[int], count: int
 ) -> list[list[Quote]]:
-    """Groups of statements, the most wanted first, and more than will fit. A group is shown whole or not at all.
+    """Groups of statements, the most wanted first, about `count` of them. A group is shown whole or not at all.
 
     It holds a statement, the context that it needs, and whatever may have changed it since. `shown` are the `seq`s
     of the hits, whose updates come first, and `best_rows` are the ranker's best messages.
     """
     statements = relevance.statements
     of_hits = (np.isin(statements["seq"], shown) & (relevance.lasting > 0)).nonzero()[0].tolist()
-    wanted = _most_wanted(relevance, _lent(corpus, relevance, best_rows), tokens // _TOKENS_A_STATEMENT + 1)
+    wanted = most_wanted(relevance, _lent(corpus, relevance, best_rows), count)
     members = {row: [row, *_context(corpus, relevance, row)] for row in wanted}
     updates: dict[int, list[int]] = {}
     rows = [*of_hits, *(member for group in members.values() for member in group)]
@@ -61,7 +60,7 @@ def choose_profile(
     return [[quotes[row] for row in group] for group in groups if group]
 
 
-def _lent(corpus: Corpus, relevance: Relevance, best_rows: Sequence[int]) -> Scores:
+def _lent(corpus: Corpus, relevance: MessageRelevance, best_rows: Sequence[int]) -> Scores:
     """For each statement, from 0 to 1: how high the ranker put its message, or the reply to it."""
     lent = np.zeros(len(corpus) + 1, np.float32)
     rows = np.array(best_rows[::-1], np.intp)
@@ -70,7 +69,7 @@ def _lent(corpus: Corpus, relevance: Relevance, best_rows: Sequence[int]) -> Sco
     return lent[relevance.messages]
 
 
-def _most_wanted(relevance: Relevance, lent: Scores, count: int) -> list[int]:
+def most_wanted(relevance: Relevance, lent: Scores, count: int) -> list[int]:
     """Two rankings, interleaved: for this query, and for any."""
     statements = relevance.statements
     # Of statements in the same words, the latest stands for all.
@@ -115,7 +114,7 @@ def _before(corpus: Corpus, record: Record, steps: int) -> Record | None:
     return corpus.records[earlier] if earlier >= 0 and corpus.sitting[earlier] == corpus.sitting[row] else None
 
 
-def _asked(corpus: Corpus, relevance: Relevance, row: int) -> Record | None:
+def _asked(corpus: Corpus, relevance: MessageRelevance, row: int) -> Record | None:
     if not relevance.statements["is_fragment"][row]:
         return None
     reply = _before(corpus, relevance.statements.records[row], 1)
@@ -124,7 +123,7 @@ def _asked(corpus: Corpus, relevance: Relevance, row: int) -> Record | None:
     return reply if reply.role == "assistant" and reply.text.rstrip().endswith(("?", "？")) else None
 
 
-def _context(corpus: Corpus, relevance: Relevance, row: int) -> list[int]:
+def _context(corpus: Corpus, relevance: MessageRelevance, row: int) -> list[int]:
     """The user's previous statement, for a fragment that answers no question, and any correction that follows."""
     statements, found = relevance.statements, []
     record = statements.records[row]
@@ -144,7 +143,7 @@ def _with_updates(rows: Sequence[int], updates: dict[int, list[int]]) -> list[in
     return group
 
 
-def _quote(corpus: Corpus, relevance: Relevance, row: int) -> Quote:
+def _quote(corpus: Corpus, relevance: MessageRelevance, row: int) -> Quote:
     statements, asked = relevance.statements, None
     if reply := _asked(corpus, relevance, row):
         end = len(reply.text.rstrip())

@@ -25,17 +25,13 @@ _MAY_LAST = -1.0
 
 
 class Relevance:
-    """The measures of every statement against one query. `visible` marks those that may be shown."""
+    """The measures of every statement against one query. `visible` marks those that may be shown.
 
-    def __init__(self, corpus: Corpus, statements: Statements, hidden: NDArray[np.bool_], scale: Scale) -> None:
-        self.statements, self._scale = statements, scale
-        # The row in the corpus of each statement's message.
-        self.messages = corpus.rows_at(statements["seq"])
-        self.hidden = hidden
-        self.visible = ~hidden[self.messages]
-        replies = corpus.neighbours(self.messages, (1,))[:, 0]
-        # In log-odds. A reply such as "Congratulations!" shows what terse words do not.
-        self.lasting: Scores = statements.lasting + _TAKEN_NOTE_OF * (corpus["takes_note"][replies] & (replies >= 0))
+    `lasting` is in log-odds.
+    """
+
+    def __init__(self, statements: Statements, visible: NDArray[np.bool_], lasting: Scores, scale: Scale) -> None:
+        self.statements, self.visible, self.lasting, self._scale = statements, visible, lasting, scale
 
     def measure(self, text: str, terms: Mapping[str, float], vector: Vectors | None) -> None:
         statements = self.statements
@@ -100,3 +96,16 @@ class Relevance:
         then = at[older][:, None]
         is_later: NDArray[np.bool_] = (at[others] > then) | ((at[others] == then) & (seq[others] > seq[older][:, None]))
         return is_later
+
+
+class MessageRelevance(Relevance):
+    """That of the statements in a corpus's messages, of which those marked `hidden` may not be shown."""
+
+    def __init__(self, corpus: Corpus, statements: Statements, hidden: NDArray[np.bool_], scale: Scale) -> None:
+        self.hidden = hidden
+        # The row in the corpus of each statement's message.
+        self.messages = corpus.rows_at(statements["seq"])
+        # A reply such as "Congratulations!" shows what terse words do not.
+        replies = corpus.neighbours(self.messages, (1,))[:, 0]
+        lasting = statements.lasting + _TAKEN_NOTE_OF * (corpus["takes_note"][replies] & (replies >= 0))
+        super().__init__(statements, ~hidden[self.messages], lasting, scale)

@@ -80,12 +80,13 @@ class Statements:
     def text(self, row: int) -> str:
         return self.records[row].text[self["start"][row] : self["end"][row]]
 
-    def add(self, records: Sequence[Record]) -> None:
+    def add(self, records: Sequence[Record], *, whole: bool = False) -> None:
+        """With `whole`, each record is one statement as it stands."""
         traits = []
         terms: list[int] = []
         term_rows: list[int] = []
         for record in records:
-            spans = statement_spans(record)
+            spans = [(0, len(record.text.strip()))] if whole else statement_spans(record)
             if spans:
                 self.pending[record.seq] = range(len(self), len(self) + len(spans))
             for number, (start, end) in enumerate(spans):

@@ -1,0 +1,323 @@
+"""Notes. The model is a stand-in that follows a few rules, and copies whatever it is shown."""
+
+import io
+import json
+import re
+import subprocess
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime, timedelta
+
+import pytest
+from helpers import ROOT, ask, exchange, python, react, seen, thread
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from langchain_core.tracers.run_collector import RunCollectorCallbackHandler
+from langgraph.checkpoint.memory import InMemorySaver
+
+from conversational import InvalidInputError, SimpleMemory, VectorMemory, with_memory
+from conversational.testing import StandInModel
+from examples.own_backend import JsonFileBackend
+
+NOW = datetime.now(UTC)
+
+
+def take_notes(messages):
+    """ "My X is Y" gives the fact "X: Y", which changes any known fact on X. With "as ever", it quotes that one too."""
+    lines = [line.partition(' "') for line in messages[-1].text.splitlines()]
+    quoted = [(head.split(), json.loads(f'"{rest}')) for head, _, rest in lines if rest]
+    known = {head[0]: text for head, text in quoted if head[0].startswith("F")}
+    facts = []
+    for head, text in quoted:
+        if head[-1] == "user:" and (told := re.match(r"My (\w+) is (\w+)", text)):
+            changes = [label for label, fact in known.items() if fact.startswith(f"{told[1]}:")]
+            copied = "".join(f" after {known[label]}" for label in changes if "as ever" in text)
+            facts.append({"text": f"{told[1]}: {told[2]}{copied}", "sources": [int(head[0])], "changes": changes})
+    summary = " ".join(text for head, text in quoted if head[-1] in ("user:", "sitting:"))
+    return f"```json\n{json.dumps({'facts': facts, 'summary': f'SUMMARY {summary[-300:]}'})}\n```"
+
+
+def noted(location=None, reply=take_notes, **settings):
+    model = StandInModel(reply=reply)
+    return model, VectorMemory(location, **{"embedder": None} | settings, notes=model)
+
+
+def tell(memory, text, days_ago, session_id=None, user_id="u", **more):
+    at = NOW - timedelta(days=days_ago)
+    return exchange(memory, text, session_id=session_id or f"{user_id}{days_ago}", user_id=user_id, at=at, **more)
+
+
+def facts(memory, **more):
+    return [note.text for note in memory.notes(**{"user_id": "u"} | more) if note.kind == "fact"]
+
+
+def prompt_for(memory, question, **options):
+    model, agent = react()
+    with_memory(agent, memory, profile=True, store=False, long_term_messages=0, **options).invoke(
+        ask(question, "new", user_id="u")
+    )
+    return seen(model)
+
+
+def test_a_fact_names_its_source_and_replaces_an_older_one(location):
+    _, memory = noted(location, embedder="local")
+    with memory:
+        first = tell(memory, "My home is Leeds", 30)
+        tell(memory, "My home is Bristol", 20)
+        tell(memory, "How do I descale a kettle?", 10)
+        assert memory.flush() and facts(memory) == ["home: Bristol"]
+        old, new = (note for note in memory.notes(user_id="u", replaced=True) if note.kind == "fact")
+        assert (old.replaced_by, old.sources, old.at) == (new.id, [("u30", first.messages[0].id)], first.at)
+        assert facts(memory, session_id="u30") == [] and "Bristol" in memory.notes(user_id="u")._repr_html_()
+
+        tell(memory, "I'm allergic to quince.", 0, "today")
+        tell(memory, "How do I fold a sheet?", 0, "today")
+        prompt = prompt_for(memory, "Which town is home, and what can I eat?")
+        assert "home: Bristol" in prompt and "quince" in prompt and "Leeds" not in prompt and "My home is" not in prompt
+        assert '"home: Leeds" (no longer so)' in prompt_for(memory, "Where was my home before?")
+
+
+def test_work_is_batched_bounded_and_one_user_a_call():
+    model, memory = noted()
+    for number in range(100):
+        for user in ("ann", "ben"):
+            exchange(
+                memory,
+                f"My thing{number} is {user} " + "lorem " * (50_000 if number == 5 else 1),
+                session_id=user,
+                user_id=user,
+            )
+    assert memory.flush() and len(model.prompts) == 20
+    prompts = [prompt[-1].text for prompt in model.prompts]
+    assert max(map(len, prompts)) < 12_000 and not any("ann" in text and "ben" in text for text in prompts)
+    [summary] = [note for note in memory.notes(user_id="ann") if note.kind == "summary"]
+    assert len(summary.sources) == 200 and len(facts(memory, user_id="ann")) == 100
+
+
+def test_a_turn_neither_waits_for_the_model_nor_shows_it():
+    called, release = threading.Event(), threading.Event()
+    _, memory = noted(reply=lambda messages: (called.set(), release.wait(60), take_notes(messages))[2])
+    chat, collector = with_memory(react()[1], memory, profile=True), RunCollectorCallbackHandler()
+    for number in range(12):
+        tokens = chat.stream(
+            ask(f"My pet{number} is Rex", user_id="u"), {"callbacks": [collector]}, stream_mode="messages"
+        )
+        assert "SUMMARY" not in str(list(tokens)) and (number != 9 or called.wait(30))
+    release.set()
+    assert memory.flush() and len(facts(memory)) == 12 and "keep an assistant's notes" not in str(collector.traced_runs)
+
+
+@pytest.mark.parametrize(
+    "reply", ["Secret prose", '{"facts": "Secret"}', '{"facts": [], "summary": 5}', "{" * 5000, None]
+)
+def test_a_model_that_fails_or_talks_nonsense_is_reported_and_tried_again(reply, caplog):
+    def answer(messages):
+        if is_mended:
+            return take_notes(messages)
+        return reply or {}["Secret"]
+
+    is_mended, (_, memory) = False, noted(reply=answer)
+    tell(memory, "My home is Secret", 3)
+    assert memory.flush() is False and memory.notes(user_id="u") == []
+    assert "Notes were not taken" in caplog.text and "Secret" not in caplog.text
+    is_mended = True
+    assert memory.flush() and facts(memory) == ["home: Secret"]
+
+
+def test_a_fact_with_no_source_among_the_users_messages_is_dropped():
+    sources = {"kept": [1, 2], "invented": [1, 9], "a guess": [2], "none": [], "x" * 400: [1]}
+    reply = {"facts": [*({"text": text, "sources": cited} for text, cited in sources.items()), 5], "summary": ""}
+    model, memory = noted(reply=lambda messages: json.dumps(reply))
+    tool = {"role": "tool", "content": "TOOL OUTPUT", "tool_call_id": "1"}
+    memory.add([("user", "Hello"), tool, ("assistant", "Hi")], session_id="s", user_id="u")
+    assert memory.flush() and facts(memory) == ["kept"] and "TOOL OUTPUT" not in seen(model)
+
+
+@pytest.mark.parametrize("how", ["forget", "edit", "trim", "without a model"])
+def test_erasing_a_message_erases_every_note_that_could_hold_it(db, how):
+    _, memory = noted(db, max_messages=4)
+    tell(memory, "My home is Leeds", 30)
+    secret = tell(memory, "My home is Zanzibar", 20).messages[0]
+    tell(memory, "My pet is Rex", 20)
+    memory.flush()
+    if how == "edit":
+        memory.edit(secret.id, "Nothing much", session_id="u20")
+    elif how == "trim":
+        tell(memory, "Hello", 20)
+        memory.forget(session_id="nothing")  # Trimming leaves the journal to the next erasure.
+    else:
+        (SimpleMemory(db) if how == "without a model" else memory).forget(user_id="u", message_id=secret.id)
+    assert not any(b"Zanzibar" in file.read_bytes() for file in db.parent.iterdir())
+    assert memory.flush() and facts(memory) == ["home: Leeds", "pet: Rex"]
+
+
+def test_a_later_note_goes_too_if_it_has_borrowed_words():
+    model, memory = noted()
+    secret = tell(memory, "My home is Zanzibar", 30)
+    tell(memory, "My home is Leeds as ever", 20)
+    tell(memory, "My pet is Rex", 10)
+    assert memory.flush() and facts(memory)[0] == "home: Leeds after home: Zanzibar"
+    memory.forget(turn_id=secret.id)
+    assert memory.flush() and facts(memory) == ["home: Leeds", "pet: Rex"] and len(model.prompts) == 4
+
+
+def test_a_fact_that_is_noted_again_does_not_become_current_again():
+    _, memory = noted()
+    tell(memory, "My home is Leeds", 30)
+    other = tell(memory, "Hello", 30)
+    tell(memory, "My home is Bristol", 20)
+    memory.flush()
+    memory.forget(turn_id=other.id)
+    assert memory.flush() and facts(memory) == ["home: Bristol"] and len(facts(memory, replaced=True)) == 2
+
+
+@pytest.mark.parametrize("erased", ["its own input", "a fact that it was shown"])
+def test_a_note_that_is_being_written_is_erased_too(location, erased):
+    def answer(messages):
+        if "as ever" in messages[-1].text and not forgotten:
+            forgotten.append(SimpleMemory(location).forget(session_id="u30" if "fact" in erased else "u20"))
+        return take_notes(messages)
+
+    forgotten, (_, memory) = [], noted(location, answer)
+    with memory:
+        tell(memory, "My home is Zanzibar", 30)
+        tell(memory, "My home is Leeds as ever", 20)
+        assert memory.flush() and forgotten == [2]
+        assert facts(memory, replaced=True) == ["home: Leeds" if "fact" in erased else "home: Zanzibar"]
+
+
+def test_a_note_that_is_forgotten_is_not_derived_again(db):
+    _, memory = noted(db)
+    tell(memory, "My home is Leeds", 30)
+    other = tell(memory, "My pet is Rex", 30)
+    memory.flush()
+    home = memory.notes(user_id="u")[0]
+    assert (memory.forget(note_id=home.id, user_id="v"), memory.forget(note_id=home.id, user_id="u")) == (0, 1)
+    assert facts(memory) == ["pet: Rex"] and b"home: Leeds" not in db.read_bytes()
+    memory.forget(turn_id=other.id)
+    assert memory.flush() and facts(memory) == [] and memory.count("u30") == 2
+    with pytest.raises(InvalidInputError, match="note_id"):
+        memory.forget(note_id=home.id)
+
+
+def test_two_workers_note_each_turn_once(location):
+    workers = [noted(location) for _ in range(2)]
+    for day in range(12, 0, -1):
+        tell(workers[day % 2][1], f"My thing{day} is here", day)
+    with ThreadPoolExecutor(2) as pool:
+        assert all(pool.map(lambda worker: worker[1].flush(), workers))
+    assert sum(len(model.prompts) for model, _ in workers) == len(facts(workers[0][1])) == 12
+    for _, memory in workers:
+        memory.close()
+
+
+def test_after_a_kill_another_process_goes_on(db):
+    script = """
+        import os, test_notes, conversational.memory.notes.noting
+        conversational.memory.notes.noting.CLAIM_SECONDS = 0.5
+        _, memory = test_notes.noted(sys.argv[1], lambda messages: os._exit(9))
+        test_notes.tell(memory, "My home is Leeds", 3)
+        memory.flush()
+    """
+    assert subprocess.run(python(script, db), cwd=ROOT).returncode == 9
+    _, memory = noted(db)
+    assert memory.flush() and facts(memory) == ["home: Leeds"]
+
+
+def test_a_long_history_is_noted_only_when_that_is_asked_for(db, caplog):
+    with SimpleMemory(db) as old:
+        for day in range(60, 0, -1):
+            tell(old, f"My thing{day} is here", day)
+    (model, memory), progress = noted(db), []
+    tell(memory, "My pet is Rex", 0)
+    assert memory.flush() and facts(memory) == ["pet: Rex"] and caplog.text.count("take_notes") == 1
+    assert memory.take_notes(dry_run=True) == 60 and len(model.prompts) == 1
+    memory.take_notes(user_id="u", progress=lambda *pair: progress.append((*pair, len(model.prompts))))
+    assert (progress[0], progress[-1], len(facts(memory))) == ((0, 60, 1), (60, 60, 61), 61)
+
+
+def test_where_applies_to_notes():
+    _, memory = noted()
+    tell(memory, "My salary is 50000", 3, metadata={"agent": "hr"})
+    tell(memory, "My size is large", 3, metadata={"agent": "sales"})
+    memory.flush()
+    prompt = prompt_for(memory, "What is my salary and my size?", where={"agent": "sales"})
+    assert "size: large" in prompt and "50000" not in prompt
+
+
+def test_an_abandoned_branch_takes_its_notes_along():
+    _, memory = noted()
+    chat = with_memory(react(checkpointer=InMemorySaver())[1], memory)
+    chat.invoke(ask("My pet is Rex", user_id="u"), thread())
+    before = chat.get_state(thread()).config
+    chat.invoke(ask("My budget is 500", user_id="u"), thread())
+    memory.flush()
+    chat.invoke(ask("My limit is 900", user_id="u"), before)
+    assert "500" not in prompt_for(memory, "My budget?")
+    assert memory.flush() and facts(memory, replaced=True) == ["pet: Rex", "limit: 900"]
+
+
+def test_summaries_serve_carrying_on_a_time_a_project_and_a_trimmed_thread():
+    _, memory = noted()
+    for text, days_ago in (("The shed needs a roof", 9), ("The shed has a door", 3), ("The tax form is late", 1)):
+        tell(memory, text, days_ago)
+    memory.flush()
+    assert "SUMMARY The tax form" in prompt_for(memory, "Where did we leave off?")
+    assert "SUMMARY The shed has" in prompt_for(memory, "What did we talk about 3 days ago?")
+    assert prompt_for(memory, "Summarise the shed so far").count("SUMMARY The shed") == 2
+    model, agent = react(checkpointer=InMemorySaver())
+    chat = with_memory(agent, memory, profile=True, trim_thread=True, long_term_messages=0)
+    for number in range(11):
+        memory.flush() if number == 10 else None
+        chat.invoke(ask(f"Step {number}?", user_id="u"), thread())
+    assert "SUMMARY Step 0?" in seen(model)
+
+
+def test_notes_are_exported_and_imported_with_their_ties(location):
+    _, source = noted()
+    tell(source, "My home is Leeds", 30)
+    last = tell(source, "My home is Bristol as ever", 20)
+    source.flush()
+    source.dump(whole := io.StringIO())
+    source.dump(part := io.StringIO(), session_id="u20")
+    assert "Leeds" not in part.getvalue()
+    model, memory = noted(location)
+    with memory:
+        for _ in range(2):
+            memory.load(io.StringIO(whole.getvalue()))
+        assert memory.notes(user_id="u", replaced=True) == source.notes(user_id="u", replaced=True)
+        assert memory.flush() and model.prompts == []
+        memory.forget(turn_id=last.id)
+        assert facts(memory) == ["home: Leeds"]
+
+
+def test_what_cannot_keep_notes_is_refused(tmp_path):
+    for location, notes, hint in (
+        (None, 5, "chat model"),
+        (None, "nobody:model", "provider"),
+        (JsonFileBackend(tmp_path / "log"), StandInModel(), "write_note"),
+    ):
+        with pytest.raises(InvalidInputError, match=hint):
+            VectorMemory(location, embedder=None, notes=notes)
+
+
+@settings(max_examples=15)
+@given(
+    st.lists(st.tuples(st.sampled_from(["tell", "tell", "borrow", "flush", "forget"]), st.integers(1, 4)), max_size=14)
+)
+def test_no_note_ever_holds_a_forgotten_word(steps):
+    (_, memory), told, forgotten = noted(), [], []
+    for number, (action, day) in enumerate(steps):
+        if action == "flush":
+            assert memory.flush()
+        elif action != "forget":
+            told.append(
+                (f"word{number}x", tell(memory, f"My home is word{number}x{' as ever' * (action == 'borrow')}", day))
+            )
+        elif told:
+            word, turn = told.pop(day % len(told))
+            memory.forget(user_id="u", turn_id=turn.id)
+            forgotten.append(word)
+        memory.dump(file := io.StringIO())
+        assert not any(word in file.getvalue() for word in forgotten)
+    memory.close()
