@@ -22,13 +22,14 @@ from conversational.recall.ranker.query import gist, read_query
 from conversational.recall.ranker.signals import WordSignals, measure
 from conversational.recall.scale import Scale
 from conversational.recall.statements.judge import default_judge
+from conversational.recall.statements.links import Links
 from conversational.recall.statements.relevance import MessageRelevance
 from conversational.recall.statements.sentences import embedded_texts
 from conversational.recall.statements.table import Statements
 from conversational.records import Record
 
 # The other rules apply to vague queries, which these sets hardly have.
-FIXED = ("literal", "bare_question", "instruction")
+FIXED = ("literal", "bare_question")
 RIDGE = 2e-3
 # Only one set has a user and an assistant, so the other two say nothing about this weight.
 # When that set is left out, it keeps its released value.
@@ -54,7 +55,10 @@ def measured(conversation, embedder):
         text = gist(question.text)
         query = read_query(text, corpus, Clock())
         asked = [embedder.embed_query(wording) for wording in (text, query.subject) if wording]
-        meaning, relevance = Meaning(corpus, matrix, asked, ()), MessageRelevance(corpus, statements, hidden, Scale())
+        meaning, relevance = (
+            Meaning(corpus, matrix, asked, ()),
+            MessageRelevance(corpus, statements, Links(statements), hidden, Scale()),
+        )
         relevance.measure(text, query.terms, meaning.query)
         pool = measure(corpus, query, WordSignals(corpus, query, hidden), meaning, relevance, matrix, 20)
         shares = [(corpus.records[row].id in question.evidence) / len(question.evidence) for row in pool.rows]

@@ -18,7 +18,7 @@ from pathlib import Path
 from uuid import uuid4
 
 import numpy as np
-from workload import Chatter, Instant, MiniLM, fill, interleaved, milliseconds, take_turn
+from workload import PAUSE_SECONDS, Chatter, Instant, MiniLM, fill, interleaved, milliseconds, take_turn
 
 from conversational import SimpleMemory, VectorMemory, with_memory
 
@@ -30,7 +30,7 @@ def check(function):
 
 
 def filled(path, size, **settings):
-    memory = VectorMemory(path, embedder=Instant(), **settings)
+    memory = VectorMemory(path, embedder=Instant(), related_cosine=0.3, **settings)
     fill(memory, Chatter(1).messages(size))
     return memory
 
@@ -73,7 +73,7 @@ def wrapper(folder, args):
 def other_sessions(folder, args):
     memories, others = {}, Chatter(3).messages(1000)
     for size in (1000, 1_000_000):
-        with VectorMemory(folder / f"{size}.db", embedder=Instant()) as memory:
+        with VectorMemory(folder / f"{size}.db", embedder=Instant(), related_cosine=0.3) as memory:
             for session in range(size // 1000):
                 fill(memory, others, session)
         memories[size] = filled(folder / f"{size}.db", 500)
@@ -91,11 +91,11 @@ def long_session(folder, args):
         with filled(path, size) as memory:
             take_turn(memory, *chatter.turn())
             fill(memory, chatter.messages(10), "small")
-        with VectorMemory(path, embedder=Instant()) as memory:
+        with VectorMemory(path, embedder=Instant(), related_cosine=0.3) as memory:
             megabytes[size] = held_by(partial(take_turn, memory, *chatter.turn()))[0]
         openings = []
         for _ in range(3):
-            memories[size] = VectorMemory(path, embedder=Instant())
+            memories[size] = VectorMemory(path, embedder=Instant(), related_cosine=0.3)
             openings.append(milliseconds(take_turn, memories[size], *chatter.turn()))
             memories[size].flush()
         first[size] = statistics.median(openings)
@@ -103,14 +103,14 @@ def long_session(folder, args):
     for size in memories:
         print(
             f"{size:,} messages: {times[size][0]:.1f} ms a turn, {megabytes[size]:.0f} MB, "
-            f"first turn {first[size]:.0f} ms"
+            f"first turn {first[size]:.0f} ms, which is {first[size] / times[size][0]:.0f}× a warm one"
         )
     print(
         f"ratios: {times[100_000][0] / times[10_000][0]:.1f}× in time, "
         f"{megabytes[100_000] / megabytes[10_000]:.1f}× in memory"
     )
 
-    memory, beside = VectorMemory(folder / "100000.db", embedder=Instant()), []
+    memory, beside = VectorMemory(folder / "100000.db", embedder=Instant(), related_cosine=0.3), []
     loading = threading.Thread(target=take_turn, args=(memory, *chatter.turn()))
     loading.start()
     while loading.is_alive():
@@ -121,12 +121,75 @@ def long_session(folder, args):
 
 
 @check
+def profile(folder, args):
+    """Two in three of the user's messages are statements here, and the rest questions."""
+    for name, embedder in (("instant", Instant()), ("MiniLM", MiniLM())):
+        chatter, memory = Chatter(1), VectorMemory(folder / f"{name}.db", embedder=embedder, related_cosine=0.3)
+        memory.recall("Settle which embedder this is", session_id="s")
+        embedder.prefill = Instant()
+        messages = chatter.messages(10_000)
+        fill(
+            memory, [(role, f"I {text[:-1]}." if n % 6 in (0, 2) else text) for n, (role, text) in enumerate(messages)]
+        )
+        embedder.prefill = None
+        turns = {option: partial(take_turn, memory, profile=option) for option in (False, True)}
+        without, with_profile = (p50 for p50, _ in interleaved(turns, chatter, 40).values())
+        print(f"{name}: {without:.1f} ms without, {with_profile:.1f} ms with; {with_profile / without:.2f}×")
+
+
+@check
+def sessions_of_a_user(folder, args):
+    """Both users have 10,000 messages."""
+    turns = {}
+    for sessions in (500, 5000):
+        memory, chatter = filled(folder / f"{sessions}.db", 0), Chatter(1)
+        for session in range(sessions):
+            memory.add(chatter.messages(10_000 // sessions), session_id=session, user_id="u")
+        memory.flush()
+        turns[sessions] = partial(take_turn, memory, user_id="u")
+    few, many = (p50 for p50, _ in interleaved(turns, Chatter(2), 40).values())
+    print(f"500 sessions: {few:.1f} ms; 5,000: {many:.1f} ms; {many / few:.2f}×")
+
+
+@check
+def after_erasure(folder, args):
+    memory, chatter, times = filled(folder / "m.db", 10_000), Chatter(2), {"nothing": [], "undo": [], "forget": []}
+    old = iter(memory.history("s")[::50])
+    erasures = {
+        "undo": lambda: memory.undo("s"),
+        "forget": lambda: memory.forget(session_id="s", message_id=next(old).id),
+    }
+    take_turn(memory, *chatter.turn())
+    for _ in range(15):
+        for name, taken in times.items():
+            time.sleep(PAUSE_SECONDS)
+            erasures.get(name, lambda: None)()
+            taken.append(milliseconds(take_turn, memory, *chatter.turn()))
+    for name, taken in times.items():
+        median = statistics.median(taken)
+        print(f"a turn after {name}: {median:.1f} ms, {median / statistics.median(times['nothing']):.1f}×")
+
+
+@check
+def beside_a_huge_message(folder, args):
+    """With the default embedder."""
+    with VectorMemory(folder / "m.db") as memory:
+        chatter = Chatter(1)
+        fill(memory, chatter.messages(100))
+        [(_, idle)] = interleaved({"idle": partial(take_turn, memory)}, chatter, 60).values()
+        memory.add([" ".join(text for _, text in chatter.messages(4400))[:1_000_000]], session_id="other")
+        [(_, busy)] = interleaved({"busy": partial(take_turn, memory)}, chatter, 60).values()
+        assert len(memory._retriever._vectorizer.worker), "The message was done before the turns were."
+    print(f"p95: {idle:.0f} ms when idle, {busy:.0f} ms meanwhile; {busy / idle:.1f}×")
+
+
+@check
 def many_sessions(folder, args):
     chatter = Chatter(2)
-    with VectorMemory(folder / "m.db", embedder=Instant()) as memory:
+    with VectorMemory(folder / "m.db", embedder=Instant(), related_cosine=0.3) as memory:
         for session in range(10_000):
             memory.add(chatter.messages(10), session_id=session)
-    with VectorMemory(folder / "m.db", embedder=Instant(), cache_mb=64) as memory:
+    with VectorMemory(folder / "m.db", embedder=Instant(), related_cosine=0.3, cache_mb=64) as memory:
         memory.recall("Warm up", session_id=0)
 
         def visit():
@@ -176,7 +239,9 @@ def storage(folder, args):
         turns = {}
         for name, (location, index) in choices.items():
             memory, session = (
-                VectorMemory(location or folder / f"{size}{index}.db", embedder=Instant(), index=index),
+                VectorMemory(
+                    location or folder / f"{size}{index}.db", embedder=Instant(), related_cosine=0.3, index=index
+                ),
                 uuid4(),
             )
             fill(memory, Chatter(1).messages(size), session)
@@ -189,7 +254,7 @@ def storage(folder, args):
 
 def _work(url, start, seconds):
     chatter, session = Chatter(4), uuid4()
-    with VectorMemory(url, embedder=Instant()) as memory:
+    with VectorMemory(url, embedder=Instant(), related_cosine=0.3) as memory:
         fill(memory, chatter.messages(500), session)
         start.wait()
         turns, began = 0, time.perf_counter()

@@ -26,7 +26,9 @@ class Contender:
 
 class Ours(Contender):
     def __init__(self, folder, embedder, messages):
-        self.memory = VectorMemory(folder / "ours.db", embedder=embedder)
+        self.memory = VectorMemory(
+            folder / "ours.db", embedder=embedder, related_cosine=0.3
+        )  # So that every turn has hits.
         fill(self.memory, messages)
 
     def turn(self, question, reply):

@@ -70,9 +70,9 @@ def fill(memory, messages, session_id="s"):
         memory.flush()
 
 
-def take_turn(memory, question, reply, session_id="s"):
-    memory.recall(question, session_id=session_id)
-    memory.add([("user", question), ("assistant", reply)], session_id=session_id)
+def take_turn(memory, question, reply, session_id="s", user_id=None, **options):
+    memory.recall(question, session_id=session_id, user_id=user_id, **options)
+    memory.add([("user", question), ("assistant", reply)], session_id=session_id, user_id=user_id)
 
 
 def milliseconds(work, *arguments):

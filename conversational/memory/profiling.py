@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import cache, partial
 from itertools import zip_longest
 
 import numpy as np
@@ -19,7 +20,6 @@ from conversational.recall.statements.profile import choose_profile
 from conversational.recall.statements.relevance import MessageRelevance
 from conversational.records import FROM_THAT_TIME, LAST_SESSION, Hit
 
-_TOKENS_AN_ITEM = 12
 _LAST_SESSION_MESSAGES = 6
 _TERMS_OF_A_SUBJECT = 4
 _SPREAD = 16
@@ -38,17 +38,18 @@ class Profiler:
     notes: NotesInView | None
 
     def add_statements(self, retrieved: Retrieved, ranking: Ranking, tokens: int) -> None:
-        relevance, count = self.relevance, tokens // _TOKENS_AN_ITEM + 1
+        relevance = self.relevance
         if self.notes:
             # A noted statement that no fact speaks for still comes if the query is plainly about it.
             seqs, is_related = relevance.statements["seq"], relevance.similarity >= 0.55
             is_noted, is_cited = (np.isin(seqs, list(some)) for some in (self.notes.covered, self.notes.cited))
             relevance.visible = relevance.visible & ~is_cited & (~is_noted | is_related)
         shown = [found.record.seq for found in ranking.found]
-        groups = choose_profile(self.corpus, relevance, shown, ranking.best_rows, count)
-        retrieved.statements = ([quoted_hit(quote, self.query.clock) for quote in group] for group in groups)
+        groups = choose_profile(self.corpus, relevance, shown, ranking.best_rows, tokens)
+        as_hit = cache(partial(quoted_hit, clock=self.query.clock))
+        retrieved.statements = ([as_hit(quote) for quote in group] for group in groups)
         if self.notes:
-            facts = self.notes.facts(self.corpus["seq"][ranking.best_rows].tolist(), count)
+            facts = self.notes.facts(self.corpus["seq"][ranking.best_rows].tolist(), tokens)
             retrieved.statements = _interleaved(retrieved.statements, facts)
 
     def add_episode(self, retrieved: Retrieved, session_id: str, *, is_new: bool, carries_on: bool) -> None:

@@ -204,7 +204,7 @@ class Search:
                     cause or f"{STILL_EMBEDDING} {counted(len(lacking), 'message')} went by keyword alone."
                 )
         meaning = Meaning(index.corpus, index, asked, query.context)
-        relevance = MessageRelevance(index.corpus, index.statements, reading.hidden, self._scale)
+        relevance = MessageRelevance(index.corpus, index.statements, index.links, reading.hidden, self._scale)
         relevance.measure(self._text, query.terms, meaning.query)
         return meaning, relevance
 

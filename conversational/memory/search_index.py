@@ -13,11 +13,13 @@ from conversational.memory.embedding.identity import BATCH, Space
 from conversational.memory.embedding.vectorizer import Vectorizer
 from conversational.recall.columns import Rows, Vectors
 from conversational.recall.ranker.corpus import Corpus
+from conversational.recall.statements.links import Links
 from conversational.recall.statements.table import Statements
 from conversational.records import Record
 
 # An outside index is asked for so many more passages at most, to make up for those that are hidden.
 _HIDDEN_IN_AN_INDEX = 1000
+_LINKED_BETWEEN_TURNS = 100
 
 
 class SearchIndex:
@@ -30,6 +32,7 @@ class SearchIndex:
         self._vectorizer, self._owner = vectorizer, owner
         self.corpus = Corpus()
         self.statements = Statements()
+        self.links = Links(self.statements)
         self._space: Space | None = None
         self._matrix: Matrix | None = None
         self._indexed: set[int] | None = None
@@ -75,6 +78,7 @@ class SearchIndex:
         """Do between turns what the next one would begin with."""
         if self._vectorizer and self._space and self._space == self._vectorizer.spaces.current:
             self.collect_vectors(self._space, [])
+        self.links.work_ahead(_LINKED_BETWEEN_TURNS)
 
     def collect_vectors(self, space: Space, errors: list[str]) -> None:
         """Take up the vectors that have reached the log."""

@@ -56,7 +56,7 @@ class NotesInView:
         self._is_related = (self._relevance.similarity >= _RELATED) | (self._relevance.keywords >= _RELATED)
         self.is_about_a_whole = _ABOUT_A_WHOLE.search(text) is not None
 
-    def facts(self, best: Sequence[int], count: int) -> Iterator[list[Hit]]:
+    def facts(self, best: Sequence[int], tokens: int) -> Iterator[list[Hit]]:
         """Groups, the most wanted first. `best` are the `seq`s of the ranker's best messages, which lend to theirs."""
         entries, ranks = self._notebook.entries, dict(zip(best[::-1], np.linspace(0.3, 1, len(best)), strict=True))
         lent = np.zeros(len(entries), np.float32)
@@ -68,7 +68,7 @@ class NotesInView:
             self._relevance.visible = self._is_fact & (
                 self._is_current | self._is_related | (self._relevance.topic > 0.4)
             )
-        for place in most_wanted(self._relevance, lent, count):
+        for place in most_wanted(self._relevance, lent, tokens):
             yield [self._hit(member) for member in dict.fromkeys([self._latest_of(place), place])]
 
     def summaries(self, seqs: Collection[int]) -> list[Hit]:

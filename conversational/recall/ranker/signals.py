@@ -16,16 +16,16 @@ from conversational.recall.ranker.meaning import Meaning, VectorSource
 from conversational.recall.ranker.query import Query
 from conversational.recall.ranker.weights import RULES, WEIGHTS
 from conversational.recall.statements.relevance import MessageRelevance
-from conversational.recall.statements.topics import TOPICS
 
 # A query is vague if its best match has at most so many of its terms, and precise from so many on.
 _VAGUE_TERMS, _PRECISE_TERMS = 2, 3
+# The same by meaning: the similarity of the nearest statement.
+_VAGUE_SIMILARITY, _PRECISE_SIMILARITY = 0.65, 0.75
 _POOL = 100
 _WIDENED = 10
 _BARRED = np.float32(100)
 _FEEDBACK = 5
 _STATEMENTS = 30
-_STYLE = TOPICS.index("style")
 _DAY = 86400.0
 AROUND = [step for step in range(-REACH, REACH + 1) if step]
 
@@ -116,10 +116,12 @@ def measure(
     signals["meaning"] = np.where(meaning.known, meaning.score, 3 * coverage)
     signals["nearby_meaning"] = of_neighbours(corpus, rows, signals["meaning"], AROUND).max(axis=1)
     signals |= _statement_signals(relevance, best_statement[rows])
-    scores = base[rows] + weigh({name: signals[name] for name in ("meaning", "nearby_meaning", "instruction")})
+    scores = base[rows] + weigh({name: signals[name] for name in ("meaning", "nearby_meaning")})
     # What a query needs by inference matters the less, the more of its own words some message has.
     matched_terms = float(coverage.max(initial=0)) * len(query.terms)
     by_inference = float(np.interp(matched_terms, (_VAGUE_TERMS, _PRECISE_TERMS), (1, 0))) if query.is_personal else 0.0
+    nearest = relevance.similarity[relevance.visible].max(initial=0)
+    by_inference *= float(np.interp(nearest, (_VAGUE_SIMILARITY, _PRECISE_SIMILARITY), (1, 0)))
     scores += by_inference * weigh({name: signals[name] for name in ("topic", "inference")})
     signals["feedback"] = meaning.likeness_to(_top(scores, _FEEDBACK))
     scores += weigh({"feedback": signals["feedback"]})
@@ -147,10 +149,6 @@ def _statement_signals(relevance: MessageRelevance, statement: Rows) -> dict[str
         "statement_meaning": of_candidates(relevance.similarity),
         "inference": of_candidates(relevance.inference * relevance.lasts),
         "lasting": of_candidates(relevance.lasts),
-        # A standing instruction on the query's subject.
-        "instruction": of_candidates(
-            relevance.statements.topics[:, _STYLE] * relevance.lasts * (relevance.similarity >= 0.5)
-        ),
         "topic": of_candidates(relevance.topic * relevance.lasts),
     }
 

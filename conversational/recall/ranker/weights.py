@@ -14,11 +14,10 @@ WEIGHTS = {
     "first_person": 1.0,
 }
 
-# For cases of live chat that the public conversations hardly have. The last three were chosen on lives.
+# For cases of live chat that the public conversations hardly have. The last two were chosen on lives.
 RULES = {
     "literal": 6.0,
     "bare_question": -1.5,
-    "instruction": 2.0,
     "topic": 5.0,
     "inference": 20.0,
 }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +20,8 @@ _CROWDING_FOR_ANY, _CROWDING_FOR_THIS = 0.25, 0.08
 # One place in so many goes to the ranking for any query.
 _EVERY = 4
 _SURELY_PASSING = -1.5
+# Generous guesses, for how many statements are worth weighing.
+_LEAST_TOKENS, _CHARS_A_TOKEN, _SHORTLIST = 10, 5, 4
 _CONTEXT_CHARS = 160
 _UPDATE_STEPS = 3
 
@@ -38,16 +41,16 @@ class Quote(NamedTuple):
 
 
 def choose_profile(
-    corpus: Corpus, relevance: MessageRelevance, shown: Sequence[int], best_rows: Sequence[int], count: int
-) -> list[list[Quote]]:
-    """Groups of statements, the most wanted first, about `count` of them. A group is shown whole or not at all.
+    corpus: Corpus, relevance: MessageRelevance, shown: Sequence[int], best_rows: Sequence[int], tokens: int
+) -> Iterator[list[Quote]]:
+    """Groups of statements, the most wanted first, and more than fit in `tokens`. A group is shown whole or not at all.
 
     It holds a statement, the context that it needs, and whatever may have changed it since. `shown` are the `seq`s
     of the hits, whose updates come first, and `best_rows` are the ranker's best messages.
     """
     statements = relevance.statements
     of_hits = (np.isin(statements["seq"], shown) & (relevance.lasting > 0)).nonzero()[0].tolist()
-    wanted = most_wanted(relevance, _lent(corpus, relevance, best_rows), count)
+    wanted = most_wanted(relevance, _lent(corpus, relevance, best_rows), tokens)
     members = {row: [row, *_context(corpus, relevance, row)] for row in wanted}
     updates: dict[int, list[int]] = {}
     rows = [*of_hits, *(member for group in members.values() for member in group)]
@@ -56,8 +59,8 @@ def choose_profile(
         rows = [later for row in rows for later in updates[row]]
     groups = [_with_updates(updates[row], updates) for row in of_hits]
     groups += [_with_updates(group, updates) for group in members.values()]
-    quotes = {row: _quote(corpus, relevance, row) for row in {row for group in groups for row in group}}
-    return [[quotes[row] for row in group] for group in groups if group]
+    quote = cache(partial(_quote, corpus, relevance))
+    return ([quote(row) for row in group] for group in groups if group)
 
 
 def _lent(corpus: Corpus, relevance: MessageRelevance, best_rows: Sequence[int]) -> Scores:
@@ -69,42 +72,47 @@ def _lent(corpus: Corpus, relevance: MessageRelevance, best_rows: Sequence[int])
     return lent[relevance.messages]
 
 
-def most_wanted(relevance: Relevance, lent: Scores, count: int) -> list[int]:
-    """Two rankings, interleaved: for this query, and for any."""
-    statements = relevance.statements
-    # Of statements in the same words, the latest stands for all.
-    order = np.lexsort((statements["seq"], statements["at"]))
-    order = order[relevance.visible[order]][::-1]
-    rows = order[np.sort(np.unique(statements["wording"][order], return_index=True)[1])]
-    recency = _RECENT * np.linspace(1, 0, len(rows))
-    lasting = relevance.lasting[rows]
-    always = np.minimum(lasting, SURELY_LASTING) + _ESSENTIAL * statements.essential[rows] + recency
-    always[lasting < 0] = -np.inf
-    now = relevance.score[rows] + _RANKED * lent[rows] + recency
-    bears_on_query = (relevance.similarity[rows] >= 0.5) | (relevance.keywords[rows] >= 0.5) | (lent[rows] > 0)
-    now[(lasting < _SURELY_PASSING) & ~bears_on_query] = -np.inf
-    topics = statements.topics[rows].argmax(axis=1)
-    for_any, for_this = (
-        _varied(always, topics, _CROWDING_FOR_ANY, count),
-        _varied(now, topics, _CROWDING_FOR_THIS, count),
-    )
+def most_wanted(relevance: Relevance, lent: Scores, tokens: int) -> list[int]:
+    """Two rankings, interleaved: for this query, and for any. It stops at somewhat more than fits in `tokens`."""
+    statements, lasting, count = relevance.statements, relevance.lasting, tokens // _LEAST_TOKENS + 1
+    recency = _RECENT * np.linspace(0, 1, len(statements))
+    always = np.minimum(lasting, SURELY_LASTING) + _ESSENTIAL * statements.essential + recency
+    always[(lasting < 0) | ~relevance.visible] = -np.inf
+    now = relevance.score + _RANKED * lent + recency
+    bears_on_query = (relevance.similarity >= 0.5) | (relevance.keywords >= 0.5) | (lent > 0)
+    now[((lasting < _SURELY_PASSING) & ~bears_on_query) | ~relevance.visible] = -np.inf
+    for_any = _varied(relevance, always, _CROWDING_FOR_ANY, count)
+    for_this = _varied(relevance, now, _CROWDING_FOR_THIS, count)
     chosen: dict[int, None] = {}
-    while len(chosen) < count:
+    room = _CHARS_A_TOKEN * tokens
+    while room > 0:
         first, second = (for_any, for_this) if len(chosen) % _EVERY == 1 else (for_this, for_any)
-        place = next((place for ranking in (first, second) for place in ranking if place not in chosen), None)
-        if place is None:
+        row = next((row for ranking in (first, second) for row in ranking if row not in chosen), None)
+        if row is None:
             break
-        chosen[place] = None
-    return [int(rows[place]) for place in chosen]
+        chosen[row] = None
+        room -= len(statements.text(row))
+    return list(chosen)
 
 
-def _varied(scores: Scores, topics: Scores, decay: float, count: int) -> Iterator[int]:
-    """Positions by score, where each statement loses `decay` for every better one on its topic."""
-    order = np.lexsort((-scores, topics))
-    firsts = np.searchsorted(topics[order], topics[order])
-    lowered = scores[order] - decay * (np.arange(len(order)) - firsts)
-    best = np.argsort(-lowered, kind="stable")[:count]
-    yield from order[best[np.isfinite(lowered[best])]].tolist()
+def _varied(relevance: Relevance, scores: Scores, decay: float, count: int) -> Iterator[int]:
+    """Rows by score, where each statement loses `decay` for every better one on its topic."""
+    statements = relevance.statements
+    rows = np.isfinite(scores).nonzero()[0]
+    if len(rows) > _SHORTLIST * count:
+        rows = rows[np.argpartition(-scores[rows], _SHORTLIST * count)[: _SHORTLIST * count]]
+    topics = statements.topics[rows].argmax(axis=1)
+    order = np.lexsort((rows, -scores[rows], topics))
+    rows, topics = rows[order], topics[order]
+    # Of statements in the same words, the latest stands for all.
+    alike = (np.isin(statements["wording"], statements["wording"][rows]) & relevance.visible).nonzero()[0]
+    alike = alike[np.argsort(statements["at"][alike], kind="stable")]
+    latest = dict(zip(statements["wording"][alike].tolist(), alike.tolist(), strict=True))
+    distinct = np.sort(np.unique(statements["wording"][rows], return_index=True)[1])
+    rows, topics = rows[distinct], topics[distinct]
+    lowered = scores[rows] - decay * (np.arange(len(rows)) - np.searchsorted(topics, topics))
+    best = rows[np.argsort(-lowered, kind="stable")[:count]]
+    return (latest[wording] for wording in statements["wording"][best].tolist())
 
 
 def _before(corpus: Corpus, record: Record, steps: int) -> Record | None:

@@ -1,4 +1,4 @@
-"""How much each statement bears on a query, and which later statements may have changed it."""
+"""How much each statement bears on a query."""
 
 from __future__ import annotations
 
@@ -7,9 +7,10 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from conversational.recall.columns import Rows, Scores, Vectors
+from conversational.recall.columns import Scores, Vectors
 from conversational.recall.ranker.corpus import Corpus
 from conversational.recall.scale import Scale
+from conversational.recall.statements.links import Links
 from conversational.recall.statements.table import Statements
 from conversational.recall.statements.topics import topics_named
 
@@ -19,8 +20,6 @@ _SIMILARITY, _INFERENCE, _TOPIC, _KEYWORDS, _LASTING = 7.5, 16.0, 4.5, 2.5, 0.7
 SURELY_LASTING = 3.0
 _TAKEN_NOTE_OF = 1.5
 _NEED_BY_WORDS_BESIDE_A_VECTOR, _NEED_BY_VECTOR = 0.25, 1.5
-# A later statement may change an earlier one if their similarity, with these added, reaches `_LINKED`.
-_SAME_TOPIC, _SHARED_TERM, _ANNOUNCES_CHANGE, _LINKED = 0.22, 0.12, 0.17, 0.75
 _MAY_LAST = -1.0
 
 
@@ -40,7 +39,7 @@ class Relevance:
         # Above 0 for a statement of the kind that such a query depends on.
         self.inference: Scores = np.zeros(len(statements), np.float32)
         needs = np.array(topics_named(text, list(terms)), np.float32)
-        if vector is not None and statements.vectors.shape[1] == len(vector):
+        if vector is not None and len(statements) and statements.vectors.shape[1] == len(vector):
             self.cosine = np.vecdot(statements.vectors, vector)
             if judge := statements.judge:
                 needs *= 1 - (1 - _NEED_BY_WORDS_BESIDE_A_VECTOR) * judge.trust
@@ -60,52 +59,21 @@ class Relevance:
             + _LASTING * np.minimum(self.lasting, SURELY_LASTING)
         )
 
-    def updates(self, rows: Sequence[int]) -> dict[int, list[int]]:
-        """For each row, the later statements that may have changed it: the likeliest, and the latest.
-
-        Nothing here knows which is true. A later statement counts if it is near in meaning, shares rare words or a
-        topic, and the more so if it announces a change.
-        """
-        statements, older = self.statements, np.array(rows, np.intp)
-        later: Rows = (self.visible & (self.lasting > _MAY_LAST)).nonzero()[0]
-        if not len(older) or not len(later):
-            return {row: [] for row in rows}
-        main_topic = statements.topics[older].argmax(axis=1)
-        topic = statements.topics[older, main_topic][:, None] * statements.topics[later].T[main_topic]
-        similarity = self._scale.similarity(statements.vectors[older] @ statements.vectors[later].T)
-        by_words = ~(statements["has_vector"][older][:, None] & statements["has_vector"][later])
-        shared = np.minimum(statements.shared_terms(older, later), 2)
-        if statements.judge is None or statements.judge.trust < 0.5:
-            by_words[:] = True
-        similarity = np.maximum(similarity, by_words * (0.35 * np.minimum(shared, 1) + topic))
-        link = similarity + _SAME_TOPIC * topic + _SHARED_TERM * shared
-        link += _ANNOUNCES_CHANGE * statements["announces_change"][later]
-        link *= self._is_later(older, later)
-        found: dict[int, list[int]] = {}
-        for row, links in zip(rows, link, strict=True):
-            linked = (links >= _LINKED).nonzero()[0]
-            found[row] = []
-            if len(linked):
-                likeliest = linked[links[linked].argmax()]
-                latest = linked[np.lexsort((linked, statements["at"][later[linked]]))[-1]]
-                found[row] = later[list(dict.fromkeys([likeliest, latest]))].tolist()
-        return found
-
-    def _is_later(self, older: Rows, others: Rows) -> NDArray[np.bool_]:
-        at, seq = self.statements["at"], self.statements["seq"]
-        then = at[older][:, None]
-        is_later: NDArray[np.bool_] = (at[others] > then) | ((at[others] == then) & (seq[others] > seq[older][:, None]))
-        return is_later
-
 
 class MessageRelevance(Relevance):
     """That of the statements in a corpus's messages, of which those marked `hidden` may not be shown."""
 
-    def __init__(self, corpus: Corpus, statements: Statements, hidden: NDArray[np.bool_], scale: Scale) -> None:
-        self.hidden = hidden
+    def __init__(
+        self, corpus: Corpus, statements: Statements, links: Links, hidden: NDArray[np.bool_], scale: Scale
+    ) -> None:
+        self.hidden, self._links = hidden, links
         # The row in the corpus of each statement's message.
         self.messages = corpus.rows_at(statements["seq"])
         # A reply such as "Congratulations!" shows what terse words do not.
         replies = corpus.neighbours(self.messages, (1,))[:, 0]
         lasting = statements.lasting + _TAKEN_NOTE_OF * (corpus["takes_note"][replies] & (replies >= 0))
         super().__init__(statements, ~hidden[self.messages], lasting, scale)
+
+    def updates(self, rows: Sequence[int]) -> dict[int, list[int]]:
+        """For each row, the later statements that may have changed it."""
+        return self._links.of(rows, self.visible & (self.lasting > _MAY_LAST), self._scale) if rows else {}

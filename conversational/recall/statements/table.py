@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import math
 import re
+import sys
 from collections.abc import Collection, Mapping, Sequence
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -53,7 +56,10 @@ class Statements:
         self._columns = {name: Column(dtype) for name, dtype in _TRAITS.items()}
         self._columns["named_topics"] = Column(np.float32, len(TOPICS))
         self._columns["judged"] = Column(np.float32, FIRST_TOPIC + len(TOPICS))
-        self._terms, self._term_rows = Column(np.int64), Column(np.int32)
+        self.terms: list[frozenset[str]] = []
+        self._rows_by_term: dict[str, list[int]] = {}
+        # Rises when rows move, or are judged anew.
+        self.arrangement = 0
         self._vectors = Column(np.float32, 0)
         self._judge: Judge | None = None
         self._weigh()
@@ -66,8 +72,8 @@ class Statements:
 
     @property
     def nbytes(self) -> int:
-        columns = [*self._columns.values(), self._terms, self._term_rows, self._vectors]
-        return sum(column.nbytes for column in columns) + 100 * len(self)
+        columns = [*self._columns.values(), self._vectors]
+        return sum(column.nbytes for column in columns) + 1200 * len(self)
 
     @property
     def vectors(self) -> Vectors:
@@ -83,8 +89,6 @@ class Statements:
     def add(self, records: Sequence[Record], *, whole: bool = False) -> None:
         """With `whole`, each record is one statement as it stands."""
         traits = []
-        terms: list[int] = []
-        term_rows: list[int] = []
         for record in records:
             spans = [(0, len(record.text.strip()))] if whole else statement_spans(record)
             if spans:
@@ -100,15 +104,12 @@ class Statements:
                     cues.lasting, cues.essential, cues.announces_change, is_fragment, False,
                     cues.topics, [0.0] * (FIRST_TOPIC + len(TOPICS)),
                 ))  # fmt: skip
-                distinct = set(map(hash, own_terms))
-                terms += distinct
-                term_rows += [len(self)] * len(distinct)
+                self.terms.append(frozenset(map(sys.intern, own_terms)))
                 self.records.append(record)
         if traits:
             for column, values in zip(self._columns.values(), zip(*traits, strict=True), strict=True):
                 column.extend(values)
-            self._terms.extend(terms)
-            self._term_rows.extend(term_rows)
+            self._index_terms(len(self) - len(traits))
             self._vectors.extend(np.zeros((len(traits), self.vectors.shape[1]), np.float32))
             self._weigh()
 
@@ -118,11 +119,10 @@ class Statements:
             return
         for column in (*self._columns.values(), self._vectors):
             column.keep(kept)
-        kept_terms = kept[self._term_rows.values]
-        self._terms.keep(kept_terms)
-        self._term_rows.keep(kept_terms)
-        self._term_rows.values[:] = (np.cumsum(kept) - 1)[self._term_rows.values]
-        self.records = [record for record, keep in zip(self.records, kept.tolist(), strict=True) if keep]
+        self.records, self.terms = list(compress(self.records, kept)), list(compress(self.terms, kept))
+        self._rows_by_term = {}
+        self._index_terms(0)
+        self.arrangement += 1
         self._list_pending()
         self._weigh()
 
@@ -131,6 +131,7 @@ class Statements:
         self._vectors.extend(np.zeros((len(self), dimensions), np.float32))
         self["has_vector"][:] = False
         self._judge = None
+        self.arrangement += 1
         self._list_pending()
         self._weigh()
 
@@ -150,36 +151,21 @@ class Statements:
     def use_judge(self, judge: Judge | None) -> None:
         if judge is not self._judge:
             self._judge = judge
+            self.arrangement += 1
             self._judge_rows(self["has_vector"].nonzero()[0])
 
     def rarity_of_shared(self, terms: Mapping[str, float]) -> Scores:
         """For each statement, the summed rarity of those of the weighted terms that it has. A unique term gives 1."""
         shares = np.zeros(len(self), np.float32)
         for term, weight in terms.items():
-            rows = self._term_rows.values[self._terms.values == hash(term)]
-            if len(rows):
-                shares[rows] += weight * np.log1p((len(self) + 20) / len(rows)) / np.log(len(self) + 21)
+            if rows := self._rows_by_term.get(term):
+                shares[rows] += weight * math.log1p((len(self) + 20) / len(rows)) / math.log(len(self) + 21)
         return shares
 
-    def shared_terms(self, rows: Rows, others: Rows) -> Scores:
-        """For each of `rows` and each of `others`, how many rare terms they share. Rarer ones count for more."""
-        place, other_place = np.full(len(self), -1), np.full(len(self), -1)
-        place[rows], other_place[others] = np.arange(len(rows)), np.arange(len(others))
-        terms, owners = self._terms.values, self._term_rows.values
-        wanted = np.unique(terms[place[owners] >= 0])
-        shared = np.zeros((len(rows), len(others)), np.float32)
-        if not len(wanted):
-            return shared
-        numbers = wanted.searchsorted(terms).clip(max=len(wanted) - 1)
-        present = wanted[numbers] == terms
-        numbers, owners = numbers[present], owners[present]
-        rarity = 1 / np.sqrt(np.maximum(np.bincount(numbers, minlength=len(wanted)) - 1, 1))
-        holders = np.zeros((len(wanted), len(others)), np.float32)
-        theirs = other_place[owners] >= 0
-        holders[numbers[theirs], other_place[owners[theirs]]] = rarity[numbers[theirs]]
-        for row, number in enumerate(rows.tolist()):
-            shared[row] = holders[numbers[owners == number]].sum(axis=0)
-        return shared
+    def _index_terms(self, first_row: int) -> None:
+        for row in range(first_row, len(self)):
+            for term in self.terms[row]:
+                self._rows_by_term.setdefault(term, []).append(row)
 
     def _list_pending(self) -> None:
         self.pending = {}
