@@ -11,6 +11,7 @@ import hashlib
 import os
 import random
 import re
+import tempfile
 import time
 from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
@@ -33,6 +34,8 @@ Reply with one word for each, in order:
 right: it {test} every needed fact, in any words, and gives nothing outdated as current;
 outdated: it gives, or goes by, an outdated value as if it were current;
 lacking: anything else."""
+
+_scratch = tempfile.TemporaryDirectory()
 
 
 class Model:
@@ -66,8 +69,13 @@ class Model:
 
 
 def take_notes(life, model, embedder):
-    memory = VectorMemory(embedder=embedder, notes=RunnableLambda(lambda m: model.ask(f"{life.user_id} noting", m)))
-    life.add_to(memory)
+    """The life is stored first, so that the batches, and so the prompts, are the same in every run."""
+    location = Path(_scratch.name) / f"{life.user_id}.db"
+    with VectorMemory(location, embedder=embedder) as memory:
+        life.add_to(memory)
+    writer = RunnableLambda(lambda messages: model.ask(f"{life.user_id} noting", messages))
+    memory = VectorMemory(location, embedder=embedder, notes=writer)
+    memory.take_notes()
     is_complete = memory.flush()
     used, turns = model.used[f"{life.user_id} noting"], sum(len(session["turns"]) for session in life.sessions)
     facts = [note for note in memory.notes(user_id=life.user_id, replaced=True) if note.kind == "fact"]

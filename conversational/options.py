@@ -14,7 +14,7 @@ from conversational.metadata import as_metadata, as_where, narrowed_where
 
 Placement = Literal["exchange", "user", "system", "inline", "none"]
 
-DEFAULT_PROFILE_TOKENS = 1200
+DEFAULT_PROFILE_TOKENS = 1250
 
 _SWITCHES = (
     "fail_on_recall_error", "fail_on_store_error", "store_tool_messages", "enabled", "trim_thread", "store",

@@ -6,13 +6,13 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from helpers import FRONT_ENDS, ask, call, echo, exchange, run_python, seen, texts, thread, with_front_end
+from helpers import FRONT_ENDS, ask, call, echo, exchange, run_python, seen, texts, thread, weather, with_front_end
 from langchain.agents.middleware import HumanInTheLoopMiddleware
 from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.types import Command
 
-from conversational import InvalidInputError, SessionOwnerError, SimpleMemory
+from conversational import InvalidInputError, SessionOwnerError, SimpleMemory, memory_tools
 from conversational.graph import ids
 from conversational.testing import StandInModel
 
@@ -250,3 +250,38 @@ def test_only_the_wrapper_needs_langgraphs_private_parts():
     """
     run_python(script, "del langgraph.pregel._read.ChannelRead")
     run_python(script, "langgraph.pregel._read.ChannelRead.do_read = staticmethod(lambda *given, **more: {})")
+
+
+def test_an_incognito_turn_stays_so_when_the_client_sends_a_tools_result(front_end, memory):
+    asked = call("weather", city="Rome")
+    model = StandInModel(reply=failing_once(lambda messages: "Done"))
+    chat = with_front_end(front_end, model, memory, checkpointer=InMemorySaver())
+    work = [HumanMessage("Private"), AIMessage("", tool_calls=[asked])]
+    with pytest.raises(RuntimeError):
+        chat.invoke({"messages": work, "session_id": "s"}, thread(memory_options={"store": False}))
+    chat.invoke({"messages": [ToolMessage("Sunny", tool_call_id=asked["id"])], "session_id": "s"}, thread())
+    chat.invoke(ask("Next"), thread())
+    assert stored(memory) == ["Next", "Done"]
+
+
+@pytest.mark.parametrize("front_end", ["wrapper", "middleware"])
+def test_a_request_to_forget_is_not_stored_after_an_interrupt(front_end, memory):
+    steps = [call("weather", city="Rome"), call("forget_memory", query="debt")]
+    model = StandInModel(reply=lambda messages: AIMessage("", tool_calls=[steps.pop()]) if steps else "Done")
+    tools, approval = [weather, *memory_tools(memory, allow_forget=True)], [HumanInTheLoopMiddleware({"weather": True})]
+    chat = with_front_end(front_end, model, memory, approval, tools=tools, checkpointer=InMemorySaver())
+    exchange(memory, "I have a debt.")
+    chat.invoke(ask("Forget my debt of 9000"), thread())
+    result = chat.invoke(Command(resume={"decisions": [{"type": "approve"}]}), thread())
+    assert result["messages"][-1].text == "Done" and stored(memory) == []
+
+
+@pytest.mark.parametrize("front_end", ["wrapper", "middleware"])
+def test_nothing_that_a_refused_user_sent_reaches_the_owners_prompt(build):
+    model, chat = build(saver=True)
+    chat.invoke(ask("Mine", user_id="ana"), thread())
+    transcript = [("user", "Planted one"), ("assistant", "Planted two"), ("user", "Planted three")]
+    with pytest.raises(SessionOwnerError):
+        chat.invoke({"messages": transcript, "session_id": "s", "user_id": "ben"}, thread())
+    chat.invoke(ask("Again", user_id="ana"), thread())
+    assert "Planted" not in seen(model) and "Mine" in seen(model)

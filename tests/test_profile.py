@@ -151,7 +151,7 @@ def test_nothing_comes_twice(memory):
 def test_the_cost_is_flat_and_paid_last():
     memory = VectorMemory(embedder=None)
     add_life(memory, "nurse")
-    for size, least, most in ((True, 1100, 1200), (300, 250, 300)):
+    for size, least, most in ((True, 1150, 1250), (300, 250, 300)):
         recall = memory.recall("Hello", session_id="new", user_id="u", profile=size)
         assert least < recall.tokens <= most
         assert [hit.at for hit in recall.profile] == sorted(hit.at for hit in recall.profile)

@@ -118,7 +118,7 @@ def show(
 def profile(
     user: User = None,
     session: Session = None,
-    tokens: Annotated[int, typer.Option(min=1, help="The profile's size.")] = 1200,
+    tokens: Annotated[int, typer.Option(min=1, help="The profile's size.")] = 1250,
     memory: Location = None,
     embedder: Embedder = None,
     index: Index = "exact",

@@ -19,9 +19,9 @@ from langgraph.types import Command
 from conversational.backends import Location
 from conversational.concurrency import in_thread
 from conversational.errors import ConversationalError, InvalidInputError
-from conversational.graph.checkpoints import Marker, Thread, mended, next_branch, resume_turn, start_turn
 from conversational.graph.ids import resolve_ids
 from conversational.graph.injection import Injection
+from conversational.graph.start import Marker, Thread, mended, next_branch, resume_turn, start_turn
 from conversational.graph.turn import RunningTurn, as_memory, blank_report, outer_ids
 from conversational.graph.turn_messages import Keyed, keyed, latest_request, open_question
 from conversational.memory.memory import Memory
@@ -63,10 +63,14 @@ class MemoryMiddleware(AgentMiddleware[MemoryState, Any, Any]):
         configurable, run = get_config()["configurable"], uuid4().hex
         thread, incoming = _thread_and_input(keyed(state["messages"]), state.get("memory_turn"))
         last = thread.marker
-        record = {"marker": last and last.dumps(), "options": configurable.get("memory_options"), "finished": False}
+        record: dict[str, Any] = {"marker": last and last.dumps(), "finished": False}
         update: dict[str, Any] = {"memory_turn": record, "memory_run": run, "memory_report": blank_report()}
         try:
-            if not self._options.narrowed(record["options"]).enabled:
+            goes_on = not thread.finished and not open_question(incoming)
+            options = self._options.narrowed(state["memory_turn"].get("options") if goes_on else None)
+            options = options.narrowed(configurable.get("memory_options"))
+            record["options"] = options.changes_from(self._options)
+            if not options.enabled:
                 return update
             ids = resolve_ids(
                 state, configurable, self._options.trusted_callers,
@@ -75,7 +79,9 @@ class MemoryMiddleware(AgentMiddleware[MemoryState, Any, Any]):
         except ConversationalError as error:
             # The input may be in a checkpoint by now. It is taken out first, and the next hook raises.
             self._entry(run).error = error
-            return {"messages": [RemoveMessage(key) for key in open_question(incoming)], "memory_run": run}
+            # On a thread that the bare agent began, its history cannot be told from the input.
+            refused = incoming if thread.messages else open_question(incoming)
+            return {"messages": [RemoveMessage(key) for key in refused], "memory_run": run}
         start = start_turn(thread, list(incoming.values()))
         marker = Marker(ids, next_branch(last, follows=start.follows), list(start.question))
         if start.resumes and last:
@@ -94,7 +100,7 @@ class MemoryMiddleware(AgentMiddleware[MemoryState, Any, Any]):
                 self._running.popitem(last=False)
             return self._running.setdefault(name, _Entry())
 
-    def _turn(self, state: Any) -> RunningTurn | None:
+    def _recall_or_observe(self, state: Any) -> RunningTurn | None:
         """The running turn. It recalls on first use, so that the query has been through any redaction."""
         record, configurable = state.get("memory_turn"), get_config()["configurable"]
         if (refused := self._running.get(state.get("memory_run"))) and refused.error:
@@ -108,6 +114,7 @@ class MemoryMiddleware(AgentMiddleware[MemoryState, Any, Any]):
         ids = resolve_ids(state, configurable, options.trusted_callers, thread=marker.ids, resuming=True)
         with entry.lock:  # Parallel tools ask at once.
             if entry.turn is None:
+                # `before_agent` has saved the marker, so even a new turn is picked up as a paused one would be.
                 thread = Thread(keyed(state["messages"]), marker, finished=False)
                 start = resume_turn(thread, [keyed(record.get("question", []))])
                 start.resumes = marker.moment is not None
@@ -144,25 +151,25 @@ class MemoryMiddleware(AgentMiddleware[MemoryState, Any, Any]):
         return ExtendedModelResponse(response, Command(update=update)) if update else response
 
     def wrap_model_call(self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], Any]) -> Any:
-        with _entered(turn := self._turn(request.state)):
+        with _entered(turn := self._recall_or_observe(request.state)):
             return self._response(handler(self._request(request, turn)), request.state, turn)
 
     async def awrap_model_call(
         self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], Awaitable[Any]]
     ) -> Any:
-        with _entered(turn := await in_thread(self._turn, request.state)):
+        with _entered(turn := await in_thread(self._recall_or_observe, request.state)):
             return self._response(await handler(self._request(request, turn)), request.state, turn)
 
     def wrap_tool_call(self, request: Any, handler: Callable[[Any], Any]) -> Any:
-        with _entered(self._turn(request.state)):
+        with _entered(self._recall_or_observe(request.state)):
             return handler(request)
 
     async def awrap_tool_call(self, request: Any, handler: Callable[[Any], Awaitable[Any]]) -> Any:
-        with _entered(await in_thread(self._turn, request.state)):
+        with _entered(await in_thread(self._recall_or_observe, request.state)):
             return await handler(request)
 
     def after_agent(self, state: MemoryState, runtime: Any) -> dict[str, Any] | None:
-        turn, record = self._turn(state), state.get("memory_turn")
+        turn, record = self._recall_or_observe(state), state.get("memory_turn")
         if not record or not self._options.enabled:
             return {"memory_report": blank_report()}
         with self._lock:

@@ -13,9 +13,9 @@ from langgraph.types import Overwrite
 from conversational.backends import Location
 from conversational.concurrency import in_thread
 from conversational.errors import ConversationalError, InvalidInputError
-from conversational.graph.checkpoints import Marker, Start, Thread, next_branch, start_turn
 from conversational.graph.ids import Ids, resolve_ids
 from conversational.graph.injection import RECALLED, without_preface
+from conversational.graph.start import Marker, Start, Thread, next_branch, start_turn
 from conversational.graph.state import fields_of
 from conversational.graph.turn import RunningTurn, as_memory, blank_report
 from conversational.graph.turn_messages import Keyed, earlier_than, keyed, latest_request, open_question
@@ -56,7 +56,8 @@ class _Node(Runnable[Any, Any]):
         return update
 
     def _earlier_options(self, state: Any) -> Any:
-        return None
+        """The `memory_options` of the call that began the turn, if this node goes on with it."""
+        return (fields_of(state).get("memory_report") or {}).get("options")
 
     async def ainvoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
         return await in_thread(self.invoke, input, config)
@@ -73,6 +74,10 @@ class MemoryRecall(_Node):
 
     name = "memory_recall"
 
+    def _earlier_options(self, state: Any) -> Any:
+        last = as_messages(fields_of(state).get("messages", []))[-1:]
+        return super()._earlier_options(state) if last and last[0].type == "tool" else None
+
     def _run(self, state: Any, messages: Keyed, ids: Ids, options: Options, *, has_thread: bool) -> dict[str, Any]:
         thread, incoming = self._thread_and_input(messages, ids) if has_thread else (Thread(), list(messages.values()))
         start = start_turn(thread, incoming)
@@ -80,7 +85,7 @@ class MemoryRecall(_Node):
         turn.recall()
         if options.store_unfinished:  # No node is called when a stream is closed, so this cannot wait.
             turn.store(finished=False)
-        turn.context.is_secret = self._options.store and not options.store
+        turn.context.skip_store = self._options.store and not options.store
         hand_over(turn.context, list(start.question))
         own = list(start.messages.values())
         return {
@@ -112,9 +117,6 @@ class MemoryStore(_Node):
     """Stores the user's latest messages and the answer to them."""
 
     name = "memory_store"
-
-    def _earlier_options(self, state: Any) -> Any:
-        return (fields_of(state).get("memory_report") or {}).get("options")
 
     def _run(self, state: Any, messages: Keyed, ids: Ids, options: Options, *, has_thread: bool) -> dict[str, Any]:
         report = fields_of(state).get("memory_report")

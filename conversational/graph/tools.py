@@ -47,7 +47,7 @@ def _filters() -> dict[str, Any]:
 def _erase_mentions(memory: Memory, words: str) -> str:
     turn, wanted = _turn(), " ".join(words.casefold().split())
     # Whatever comes of it, the request names the secret.
-    turn.context.is_secret = True
+    turn.context.skip_store = True
     if turn.report["stored"]:
         memory.forget(session_id=turn.ids.session_id, turn_id=turn.report["turn_id"])
         turn.report |= {"stored": False, "turn_id": None}

@@ -24,9 +24,9 @@ from conversational.errors import (
     failures,
     with_frames,
 )
-from conversational.graph.checkpoints import Marker, Start, Thread, next_branch
 from conversational.graph.ids import Ids
 from conversational.graph.injection import Injection, position_of, without_preface
+from conversational.graph.start import Marker, Start, Thread, next_branch
 from conversational.graph.turn_messages import Keyed, TurnMessages, latest_request
 from conversational.memory.memory import Memory
 from conversational.memory.turn_context import TurnContext
@@ -38,6 +38,8 @@ from conversational.recall.trimming import trim
 from conversational.records import Recall
 
 logger = logging.getLogger("conversational")
+
+FORGET_TOOL = "forget_memory"
 
 _running: ContextVar[RunningTurn | None] = ContextVar("conversational_turn", default=None)
 
@@ -84,7 +86,11 @@ class RunningTurn:
     def recall(self, placement: Placement | None = None) -> None:
         """Ask the memory, and plan the injection. `placement` replaces the option, for an agent that needs another."""
         placement = placement or self.options.placement
-        earlier, question = self._split()
+        earlier, asked = self._split()
+        self._asked = list(asked.values())[:1]
+        question = [self._own_words(message) for message in asked.values()]
+        has_work_on_question = len(earlier) + len(question) < len(self._start.messages)
+        self.context.continues = has_work_on_question and not self._start.resumes
         trimmed: list[BaseMessage] = []
         arguments = self.options.for_recall()
         if self.options.trim_thread:
@@ -107,20 +113,19 @@ class RunningTurn:
             self.injection = replace(self.injection, unsigned=sorted(unsigned))
         self._fill_report(counts_tokens=placement != "none" or self.options.placement == "none")
 
-    def _split(self) -> tuple[Keyed, list[BaseMessage]]:
+    def _split(self) -> tuple[Keyed, Keyed]:
         """The messages before the question, and the question. What follows it is the turn's own work."""
         messages = self._start.messages
         question = self.messages.question or latest_request(messages)
-        self._asked = list(question.values())[:1]
         earlier: Keyed = {}
         for key, message in messages.items():
             if key in question or (question and self._start.resumes and key not in self._start.earlier):
                 break
             earlier[key] = message
-        self.context.continues = not self._start.resumes and len(earlier) + len(question) < len(messages)
-        return earlier, [self._own_words(message) for message in question.values()]
+        return earlier, question
 
     def _ask(self, query: str, **arguments: Any) -> Recall:
+        """Call the memory's `recall`, which also fills in its part of `self.context`."""
         try:
             with self.context.active():
                 recalled = self.memory.recall(
@@ -170,7 +175,9 @@ class RunningTurn:
         if finished:
             self.context.has_finished = True
             messages += self.messages.reply(self.options.store_tool_messages)
-        if not messages or not self.options.store or self.context.is_secret:
+        # The context does not outlast an interrupt, but the tool's result does.
+        is_secret = self.context.skip_store or self.messages.has_result_of(FORGET_TOOL)
+        if not messages or not self.options.store or is_secret:
             return
         arguments: dict[str, Any] = {"session_id": self.ids.session_id, "user_id": self.ids.user_id}
         if self.options.metadata and "metadata" in inspect.signature(self.memory.add).parameters:

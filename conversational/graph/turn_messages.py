@@ -90,14 +90,15 @@ class TurnMessages:
         self._lock = threading.Lock()
 
     def observe(self, items: Iterable[Any]) -> None:
+        """Take the agent's messages as they are now. One that is gone is not stored, unless the list was compacted."""
         now = keyed(items)
         with self._lock:
-            summarised = any(is_summary(now[key]) for key in now.keys() - self._present - self._earlier)
+            compacted = any(is_summary(now[key]) for key in now.keys() - self._present - self._earlier)
             # Dropping older messages while keeping a later reply is trimming too, and no verdict on them.
-            summarised = summarised or (not self._replies.keys().isdisjoint(now) and self._is_trimmed(now))
-            self._follow_question(now, summarised)
+            compacted = compacted or (not self._replies.keys().isdisjoint(now) and self._is_trimmed(now))
+            self._follow_question(now, compacted)
             for key in list(self._replies):
-                if key not in now and key in self._present and not summarised:
+                if key not in now and key in self._present and not compacted:
                     del self._replies[key]
             after_question = not any(key in now for key in self.question)
             # In a list that starts afresh, a reply may read like an earlier message and still be new.
@@ -111,15 +112,19 @@ class TurnMessages:
                     self._replies[key] = message
             self._present = now.keys()
 
+    def has_result_of(self, tool: str) -> bool:
+        with self._lock:
+            return any(isinstance(reply, ToolMessage) and reply.name == tool for reply in self._replies.values())
+
     def _is_trimmed(self, now: Keyed) -> bool:
         return not any(key in now for key in self.question) and self._earlier.isdisjoint(now)
 
-    def _follow_question(self, now: Keyed, summarised: bool) -> None:
+    def _follow_question(self, now: Keyed, compacted: bool) -> None:
         followed: Keyed = {}
         for key, asked in self.question.items():
             if key in now:
                 followed[key] = now[key].model_copy(update={"id": asked.id}) if now[key].id != asked.id else now[key]
-            elif key not in self._present or summarised:
+            elif key not in self._present or compacted:
                 followed[key] = asked
             elif rebuilt := self._rebuilt(asked, now, followed):
                 followed[rebuilt] = now[rebuilt].model_copy(update={"id": asked.id})

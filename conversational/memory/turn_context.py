@@ -50,8 +50,8 @@ class TurnContext:
     continues: bool = False
     # Whether `trim_thread` has cut anything.
     has_trimmed: bool = False
-    # Whether the user asked for something to be forgotten, which storing this turn would say again.
-    is_secret: bool = False
+    # The turn asked for something to be forgotten, which storing it would say again; or it began incognito.
+    skip_store: bool = False
     has_finished: bool = False
 
     # Set by `recall`, unless the turn is resumed.

@@ -16,16 +16,16 @@ from langgraph.errors import ParentCommand
 from langgraph.types import Command
 
 from conversational.errors import InvalidInputError
-from conversational.graph.checkpoints import Start, Thread, resume_turn, start_turn
 from conversational.graph.ids import Ids, resolve_ids
 from conversational.graph.injection import Injection, position_of
+from conversational.graph.start import Start, Thread, resume_turn, start_turn
 from conversational.graph.state import fields_of
 from conversational.graph.turn import RunningTurn, blank_report, outer_ids
-from conversational.graph.turn_messages import already_said, keyed, latest_request
+from conversational.graph.turn_messages import already_said, keyed, latest_request, open_question
 from conversational.graph.wrap import langgraph_private as private
 from conversational.graph.wrap.adapters import Adapter
+from conversational.graph.wrap.checkpoint import MARKER_KEY, OPTIONS_KEY, Checkpoint, GetState
 from conversational.graph.wrap.guards import redactor
-from conversational.graph.wrap.history import MARKER_KEY, OPTIONS_KEY, Checkpoint, GetState
 from conversational.graph.wrap.langgraph_private import Graph, NodeInfo
 from conversational.graph.wrap.overlay import Overlay
 from conversational.graph.wrap.stream import Relay
@@ -78,7 +78,8 @@ class Call:
         checkpoint = self._read_checkpoint(given, get_state)
         resuming = given is None or isinstance(given, Command)
         for_call = self._config["configurable"].get("memory_options")
-        options = self._options.narrowed(checkpoint.options if resuming else None).narrowed(for_call)
+        inherited = checkpoint.options if resuming or self._goes_on(checkpoint) else None
+        options = self._options.narrowed(inherited).narrowed(for_call)
         if changed := options.changes_from(self._options):
             self._configurable[OPTIONS_KEY] = json.dumps(changed)
         if not options.enabled:
@@ -100,6 +101,10 @@ class Call:
             # A node's cache key does not cover memory, so a cached answer could be another user's.
             self.graph = private.altered(self.graph, cache=None)
         return {**turn.report, "milliseconds": round(1000 * (time.perf_counter() - started), 1)}
+
+    def _goes_on(self, checkpoint: Checkpoint) -> bool:
+        """Whether the input, such as a tool's result, brings no question of its own to an unfinished turn."""
+        return not checkpoint.finished and not open_question(keyed(self._adapter.asked(self._input)))
 
     def _read_checkpoint(self, given: Any, get_state: GetState) -> Checkpoint:
         if not private.keeps_thread(self.graph, self._config):

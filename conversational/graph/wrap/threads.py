@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 
 from langgraph.checkpoint.base import CheckpointTuple
 
-from conversational.graph.checkpoints import Marker
-from conversational.graph.wrap.history import MARKER_KEY
+from conversational.graph.start import Marker
+from conversational.graph.wrap.checkpoint import MARKER_KEY
 
 
 @dataclass

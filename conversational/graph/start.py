@@ -98,12 +98,13 @@ def start_turn(thread: Thread, incoming: Sequence[object], *, can_mend: bool = T
         if not thread.finished:
             question = {key: messages[key] for key in asked_before if key in messages} or open_question(messages)
         earlier = earlier_than(question, messages) if question else already_said(messages)
-        return Start(messages, question, earlier, thread.finished, True, removed, added)
+        return Start(messages, question, earlier, follows=thread.finished, resumes=True, removed=removed, added=added)
     if any(key != message.id for key, message in question.items()):
         # A message with no id is known by how many like it come before, which the thread may add to.
         question = dict(list(open_question(messages).items())[-len(question) :])
     is_redone = can_mend and not question.keys().isdisjoint(asked_before)
-    return Start(messages, question, already_said(messages), thread.finished and not is_redone, False, removed, added)
+    follows = thread.finished and not is_redone
+    return Start(messages, question, already_said(messages), follows=follows, removed=removed, added=added)
 
 
 def resume_turn(thread: Thread, question_from: Iterable[Keyed] = (), *, edited: bool = False) -> Start:
@@ -114,7 +115,8 @@ def resume_turn(thread: Thread, question_from: Iterable[Keyed] = (), *, edited: 
     messages, asked = thread.messages, thread.marker.question if thread.marker else []
     if thread.finished:
         question = open_question(messages) if edited else {}
-        return Start(messages, question, already_said(messages), question.keys().isdisjoint(asked), not question)
+        follows = question.keys().isdisjoint(asked)
+        return Start(messages, question, already_said(messages), follows=follows, resumes=not question)
     question = {key: messages[key] for key in asked if key in messages}
     if edited or not thread.marker:
         latest = latest_request(messages)

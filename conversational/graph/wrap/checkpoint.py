@@ -10,7 +10,7 @@ from typing import Any
 from langchain_core.runnables import RunnableConfig
 from langgraph.types import StateSnapshot
 
-from conversational.graph.checkpoints import Marker
+from conversational.graph.start import Marker
 
 # Keys of a checkpoint's metadata: the turn's marker, and its call's `memory_options`, which hold for a resume too.
 MARKER_KEY, OPTIONS_KEY = "conversational_turn", "conversational_options"
