@@ -133,8 +133,9 @@ def profile(folder, args):
         )
         embedder.prefill = None
         turns = {option: partial(take_turn, memory, profile=option) for option in (False, True)}
-        without, with_profile = (p50 for p50, _ in interleaved(turns, chatter, 40).values())
-        print(f"{name}: {without:.1f} ms without, {with_profile:.1f} ms with; {with_profile / without:.2f}×")
+        for stage in ("while statements are being linked", "afterwards"):
+            without, with_profile = (p50 for p50, _ in interleaved(turns, chatter, 25).values())
+            print(f"{name}, {stage}: {without:.1f} ms without, {with_profile:.1f} with; {with_profile / without:.2f}×")
 
 
 @check

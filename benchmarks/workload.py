@@ -44,7 +44,7 @@ class MiniLM(Embeddings):
         self.model, self.prefill = LocalEmbedder(""), None
 
     def embed_documents(self, texts):
-        return (self.prefill.embed_documents(texts) if self.prefill else self.model.embed(texts)).tolist()
+        return self.prefill.embed_documents(texts) if self.prefill else self.model.embed(texts).tolist()
 
     def embed_query(self, text):
         return self.embed_documents([text])[0]

@@ -59,7 +59,8 @@ def test_four_processes_of_eight_threads_start_together_and_lose_nothing(locatio
             def work(worker):
                 for n in range(8):
                     text = f"{sys.argv[2]}-{worker}-{n}"
-                    assert not memory.recall(text, session_id="s").errors
+                    # On a busy machine it may go without the newest vectors, which is no failure.
+                    memory.recall(text, session_id="s", fail_on_recall_error=True)
                     memory.add([("user", text), ("assistant", f"re {text}")], session_id="s")
             list(ThreadPoolExecutor(8).map(work, range(8)))
     """

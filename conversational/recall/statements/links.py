@@ -77,6 +77,8 @@ class Links:
         return settled
 
     def _best(self, links: dict[int, float], count: int) -> dict[int, float]:
+        if len(links) <= 1:
+            return links
         at = self._statements["at"]
         likeliest = sorted(links, key=lambda row: (-links[row], row))[:count]
         return {row: links[row] for row in likeliest + sorted(links, key=lambda row: (at[row], row))[-count:]}
@@ -84,8 +86,7 @@ class Links:
     def _compare(self, rows: Sequence[int], others: Rows) -> _Found:
         table, older = self._statements, np.array(rows, np.intp)
         found: _Found = {row: {} for row in rows}
-        others = others[table.lasting[others] > _SURELY_PASSING]
-        if not rows or not len(others):
+        if not rows or not len(others := others[table.lasting[others] > _SURELY_PASSING]):
             return found
         at, seq = table["at"], table["seq"]
         others = others[np.lexsort((seq[others], at[others]))]
@@ -94,9 +95,10 @@ class Links:
         by_words = ~(table["has_vector"][older][:, None] & table["has_vector"][others])
         if table.judge is None or table.judge.trust < 0.5:
             by_words[:] = True
-        similarity = np.maximum(
-            self._scale.similarity(table.vectors[older] @ table.vectors[others].T), by_words * topic
-        )
+        # A slice is not copied, which would cost more than the product.
+        first, last = others.min(), others.max()
+        cosines = (table.vectors[older] @ table.vectors[first : last + 1].T)[:, others - first]
+        similarity = np.maximum(self._scale.similarity(cosines), by_words * topic)
         base = similarity + _SAME_TOPIC * topic + _ANNOUNCES_CHANGE * table["announces_change"][others]
         most = base + _MOST_SHARED_TERMS * _SHARED_TERM + _WORD_FOR_A_VECTOR * by_words
         then = at[older][:, None]
