@@ -176,7 +176,7 @@ class FakeOpenAI(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _OpenAIHandler)
         self.url, self.requests, self.status = f"http://127.0.0.1:{self.server_port}/v1", [], 200
-        self.most_inputs, self.omits_zero = 2048, False
+        self.most_inputs, self.omits_zero, self.reply = 2048, False, None
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def __exit__(self, *error):
@@ -206,7 +206,7 @@ class _OpenAIHandler(BaseHTTPRequestHandler):
             reply = json.dumps({"data": data})
         else:
             text, head = (
-                f"I was sent {len(body['messages'])} messages.",
+                self.server.reply or f"I was sent {len(body['messages'])} messages.",
                 {"id": f"c{uuid.uuid4().hex}", "model": body["model"]},
             )
             if body.get("stream"):

@@ -136,3 +136,22 @@ def test_profile_prints_what_is_known_and_chat_uses_it(cli, db, openai_server):
     for session, flags in (("one", ["--no-profile"]), ("two", [])):
         cli("chat", "--session", session, "--user", "u", "--model", "tiny", "--memory", db, *flags, input="Hi\n")
         assert ("walnuts" in str(openai_server.bodies("/chat/completions")[-1])) == (not flags)
+
+
+def test_notes_are_counted_first_and_then_shown_in_the_profile(cli, db, openai_server, tmp_path):
+    files = [tmp_path / "one.json", tmp_path / "two.json"]
+    for file, text in zip(files, ("We're in!! 27 Cotswold Road", "Thanks"), strict=True):
+        file.write_text(json.dumps([{"role": "user", "content": text, "at": "2024-05-24"}]))
+    assert "2" in cli("import", *files, "--session", "s", "--user", "u", "--memory", db, "--embedder", "none")
+    fact = {"text": "Lives at 27 Cotswold Road", "sources": [1], "changes": []}
+    openai_server.reply = json.dumps({"facts": [fact], "summary": "The user moved in."})
+
+    common = ["--user", "u", "--memory", db, "--embedder", "none"]
+    cli("notes", "--model", "tiny", *common, input="n\n", status=1)
+    assert not openai_server.requests
+    assert "1 call" in cli("notes", "--model", "tiny", "--yes", *common)
+    assert fact["text"] in cli("profile", *common)
+
+    cli("chat", "--session", "new", "--model", "tiny", "--notes", "scribe", *common, input="I keep bees.\n")
+    _, asked, noted = openai_server.bodies("/chat/completions")
+    assert fact["text"] in str(asked) and noted["model"] == "scribe" and "bees" in str(noted)

@@ -250,9 +250,10 @@ def test_a_corrupt_file_follows_the_options(db):
         with_memory(agent, memory, fail_on_recall_error=True).invoke(ask("Hello"))
 
 
-@pytest.mark.parametrize("fixture", ["format-1.db", "format-1.jsonl", "format-1.sql"])
-def test_format_1_opens_whole(fixture, db, request):
-    source, location = ROOT / "tests/fixtures" / fixture, db
+@pytest.mark.parametrize("suffix", ["db", "jsonl", "sql"])
+@pytest.mark.parametrize("version", [1, 2])
+def test_each_released_format_opens_whole(version, suffix, db, request):
+    source, location = ROOT / f"tests/fixtures/format-{version}.{suffix}", db
     if source.suffix == ".db":
         shutil.copy(source, db)
     elif source.suffix == ".sql":
