@@ -23,7 +23,6 @@ from langchain_core.messages import (
     convert_to_openai_messages,
     trim_messages,
 )
-from langgraph.channels.transcript import TranscriptChannel
 from langgraph.func import entrypoint, task
 from langgraph.graph import END, START, MessagesState, StateGraph, add_messages
 from langgraph.prebuilt import ToolNode, create_react_agent
@@ -187,6 +186,8 @@ def rebuilt_without_ids(model, saver):
 def transcript_channel(model, saver):
     def answer(state):
         return {"messages": [plain(model).invoke(state["messages"])]}
+
+    from langgraph.channels.transcript import TranscriptChannel  # The oldest supported LangGraph lacks it.
 
     return line(TypedDict("State", {"messages": Annotated[list, TranscriptChannel]}), saver, answer)
 

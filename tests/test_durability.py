@@ -104,7 +104,9 @@ def test_workers_forked_after_opening_work_and_exit_without_closing(location):
         for n in range(2):
             if os.fork() == 0:
                 memory.add([f"Worker {n} owns a parrot."], session_id="s")
-                assert memory.search("Who has a bird?", session_id="s")[0].cosine > 0.3
+                # The other worker's message may arrive meanwhile, without its vector, and change the order.
+                hits = memory.search("Who has a bird?", session_id="s")
+                assert [hit.cosine > 0.3 for hit in hits if f"Worker {n}" in hit.excerpt] == [True]
                 sys.exit()
         assert [os.wait()[1] for _ in range(2)] == [0, 0]
         memory.add([f"Text number {n}. " * 9000 for n in range(100)], session_id="unfinished")
