@@ -85,10 +85,6 @@ def terms_of(word: str) -> tuple[str, ...]:
     return (getattr(_stemmers, language).stemWord(word),)
 
 
-def is_acknowledgement(words: Sequence[str]) -> bool:
-    return _ACKNOWLEDGING.issuperset(words)
-
-
 def terms_in(text: str) -> list[str]:
     return [term for word in words_of(text) for term in terms_of(word)]
 
