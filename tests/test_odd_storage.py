@@ -11,7 +11,7 @@ from pathlib import PureWindowsPath
 
 import pytest
 from helpers import ROOT, WordHash, age_out, ask, exchange, python, react, run_python, seen, texts
-from langchain_core.messages import AIMessage
+from langchain_core.messages import AIMessage, HumanMessage
 
 from conversational import InvalidInputError, SimpleMemory, StorageError, VectorMemory, load_options, with_memory
 from conversational.backends.sqlite_file import file_uri
@@ -120,7 +120,8 @@ def test_the_migration_erases_a_pin_that_outlived_its_session(db):
     assert b"Stray" not in db.read_bytes()
 
 
-def test_a_read_only_file_of_format_1_is_read_as_it_is():
+@pytest.mark.parametrize(("version", "folder_mode"), [(1, 0o700), (1, 0o500), (2, 0o500)])
+def test_a_read_only_file_is_read_as_it_is(version, folder_mode):
     script = """
         import os, shutil, tempfile
         warm = VectorMemory(embedder=None)
@@ -132,9 +133,23 @@ def test_a_read_only_file_of_format_1_is_read_as_it_is():
         with tempfile.TemporaryDirectory() as folder:
             with open(os.open(f"{folder}/m.db", os.O_CREAT | os.O_WRONLY, 0o400), "wb") as file:
                 file.write(data)
+            os.chmod(folder, int(sys.argv[2]))
             print(VectorMemory(f"{folder}/m.db", embedder=None).search("name", user_id="alice")[0].excerpt)
     """
-    assert "Alice" in run_python(script, ROOT / "tests/fixtures/format-1.db")
+    assert "Alice" in run_python(script, ROOT / f"tests/fixtures/format-{version}.db", folder_mode)
+
+
+def test_the_halves_of_a_surrogate_pair_stay_two_characters(location):
+    halves = "\ud83d" + "\ude00"
+    given = [
+        HumanMessage(f"{halves} 😀"),
+        AIMessage([{"type": "text", "text": halves}], additional_kwargs={"a": [halves]}),
+    ]
+    with SimpleMemory(location) as memory:
+        memory.add(given, session_id="s")
+        memory.dump(file := io.StringIO())
+        (copy := SimpleMemory()).load(io.StringIO(file.getvalue()))
+        assert memory.history("s") == copy.history("s") == given
 
 
 def test_an_embedded_chroma_leaves_the_users_own_client_alone():

@@ -6,8 +6,8 @@ import functools
 import os
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
@@ -123,6 +123,13 @@ class Revision(NamedTuple):
     number: int
 
 
+# For each scope and key of the ledger, its new value. None deletes it.
+LedgerChanges = Mapping[tuple[str, str], str | None]
+
+# On a user's own backend, the ledger is kept as the pins of users whose ids start so.
+LEDGER_USER = "conversational-ledger/"
+
+
 class BuiltInBackend(Backend, VectorStorage):
     """What the library's own backends do besides. The functions below stand in for it on any other."""
 
@@ -136,6 +143,18 @@ class BuiltInBackend(Backend, VectorStorage):
 
     @abstractmethod
     def delete_pins(self, user_id: str) -> None: ...
+
+    @abstractmethod
+    def holding(self, records: Sequence[Record]) -> AbstractContextManager[list[Record]]:
+        """Give the records that are left, as they are now. None changes until the block has written its vectors."""
+
+    @abstractmethod
+    def read_ledger(self, scopes: Collection[str]) -> list[tuple[str, str, str]]:
+        """The scope, key and value of each entry of these scopes. `memory/ledger.py` says what they mean."""
+
+    @abstractmethod
+    def write_ledger(self, changes: LedgerChanges) -> None:
+        """By itself this need not be durable: it is, once the turn or the erasure that follows it is."""
 
 
 def atomic(log: Backend, user_id: str | None, session_id: str | None) -> AbstractContextManager[object]:
@@ -169,6 +188,34 @@ def delete_pins_of(log: Backend, user_id: str) -> None:
     else:
         for pin in log.pins(user_id=user_id):
             log.set_pin(pin.key, None, user_id=user_id)
+
+
+@contextmanager
+def holding(log: Backend, records: Sequence[Record]) -> Iterator[list[Record]]:
+    """`BuiltInBackend.holding`. Another backend has no lock to hold, and only its edited sessions are read again."""
+    if isinstance(log, BuiltInBackend):
+        with log.holding(records) as current:
+            yield current
+        return
+    by_seq = {record.seq: record for record in records}
+    for name in {record.session_id for record in records}:
+        if any(summary.edits for summary in log.sessions(session_id=name)):
+            by_seq.update((now.seq, now) for now in log.read(name, min(by_seq) - 1) if now.seq in by_seq)
+    yield list(by_seq.values())
+
+
+def read_ledger(log: Backend, scopes: Collection[str]) -> list[tuple[str, str, str]]:
+    if isinstance(log, BuiltInBackend):
+        return log.read_ledger(scopes)
+    return [(scope, pin.key, pin.text) for scope in scopes for pin in log.pins(user_id=LEDGER_USER + scope)]
+
+
+def write_ledger(log: Backend, changes: LedgerChanges) -> None:
+    if not isinstance(log, BuiltInBackend):
+        for (scope, key), value in changes.items():
+            log.set_pin(key, value, user_id=LEDGER_USER + scope)
+    elif changes:
+        log.write_ledger(changes)
 
 
 def lacking(log: Backend, purpose: str, methods: str) -> InvalidInputError:

@@ -5,12 +5,12 @@ from __future__ import annotations
 import bisect
 import itertools
 import threading
-from collections.abc import Collection, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from uuid import uuid4
 
-from conversational.backends.base import BuiltInBackend, Revision, as_session
+from conversational.backends.base import BuiltInBackend, LedgerChanges, Revision, as_session
 from conversational.concurrency import ForkAware
 from conversational.records import Pin, Record, Session
 
@@ -41,6 +41,7 @@ class InProcessBackend(BuiltInBackend, ForkAware):
         self._pins: dict[tuple[str | None, str | None], dict[str, str]] = {}
         self._vectors: dict[int, tuple[str, bytes]] = {}
         self._settings: dict[str, str] = {}
+        self._ledger: dict[str, dict[str, str]] = {}
         self._seqs = itertools.count(1)
         ForkAware.__init__(self)
 
@@ -131,6 +132,28 @@ class InProcessBackend(BuiltInBackend, ForkAware):
                     log.notes[note_id] = body
                 log.note_writes += 1
                 self._touch(session_id)
+
+    @contextmanager
+    def holding(self, records: Sequence[Record]) -> Iterator[list[Record]]:
+        with self._lock:
+            current = []
+            for record in records:
+                held = self._logs[record.session_id].records if record.session_id in self._logs else []
+                position = bisect.bisect_left(held, record.seq, key=lambda record: record.seq)
+                current += [now for now in held[position : position + 1] if now.seq == record.seq]
+            yield current
+
+    def read_ledger(self, scopes: Collection[str]) -> list[tuple[str, str, str]]:
+        with self._lock:
+            return [(scope, key, value) for scope in scopes for key, value in self._ledger.get(scope, {}).items()]
+
+    def write_ledger(self, changes: LedgerChanges) -> None:
+        with self._lock:
+            for (scope, key), value in changes.items():
+                if value is None:
+                    self._ledger.get(scope, {}).pop(key, None)
+                else:
+                    self._ledger.setdefault(scope, {})[key] = value
 
     def delete_pins(self, user_id: str) -> None:
         with self._lock:

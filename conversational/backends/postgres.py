@@ -6,38 +6,18 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import LiteralString
 
-from psycopg import sql
-
-from conversational.backends.base import BuiltInBackend, Revision, as_changes, as_session, check_format, nothing_at
+from conversational.backends.base import BuiltInBackend, LedgerChanges, Revision, as_changes, as_session
+from conversational.backends.postgres_migration import migrate
 from conversational.backends.postgres_pool import Pool
-from conversational.backends.postgres_schema import MIGRATIONS
 from conversational.records import Pin, Record, Session
 
-# Whoever changes the schema holds this advisory lock, because workers often start together.
-SCHEMA_LOCK: LiteralString = "SELECT pg_advisory_xact_lock(1129270870)"
 _USER_LOCKS, _SESSION_LOCKS = 1129270871, 1129270872
 
 
 class PostgresBackend(BuiltInBackend):
     def __init__(self, url: str, *, create: bool = True) -> None:
         self.pool = Pool(url)
-        with self.pool.direct() as db:
-            db.execute("SET TRANSACTION ISOLATION LEVEL READ COMMITTED")
-            db.execute(SCHEMA_LOCK)
-            found = 0
-            tables = "SELECT 1 FROM pg_tables WHERE tablename = %s AND schemaname = current_schema()"
-            if db.execute(tables, ("conversational_settings",)).fetchone():
-                found = int(
-                    db.execute("SELECT value FROM conversational_settings WHERE key = 'format'").fetchall()[0][0]
-                )
-            elif not create:
-                raise nothing_at(self.pool.name)
-            check_format(found, MIGRATIONS, self.pool.name)
-            if not found and self.pool.schema:
-                db.execute(sql.SQL("CREATE SCHEMA IF NOT EXISTS {}").format(sql.Identifier(self.pool.schema)))
-            for number, migration in enumerate(MIGRATIONS[found:], found + 1):
-                db.execute(migration)
-                db.execute("UPDATE conversational_settings SET value = %s WHERE key = 'format'", (str(number),))
+        migrate(self.pool, create=create)
 
     def __str__(self) -> str:
         return self.pool.name
@@ -150,6 +130,28 @@ class PostgresBackend(BuiltInBackend):
                 db.execute("DELETE FROM conversational_notes WHERE session_id = %s AND id = %s", (session_id, note_id))
                 if body is not None:
                     db.execute("INSERT INTO conversational_notes VALUES (%s, %s, %s)", (session_id, note_id, body))
+
+    @contextmanager
+    def holding(self, records: Sequence[Record]) -> Iterator[list[Record]]:
+        query = """SELECT * FROM conversational_messages WHERE seq = ANY(%s::bigint[])
+                   ORDER BY seq FOR KEY SHARE SKIP LOCKED"""
+        with self.pool.transaction():
+            yield [Record(*row) for row in self.pool.rows(query, ([record.seq for record in records],))]
+
+    def read_ledger(self, scopes: Collection[str]) -> list[tuple[str, str, str]]:
+        return self.pool.rows("SELECT * FROM conversational_ledger WHERE scope = ANY(%s)", (list(scopes),))
+
+    def write_ledger(self, changes: LedgerChanges) -> None:
+        with self.pool.transaction() as db:
+            for place in sorted(changes):  # One order for all, or two callers could deadlock.
+                if changes[place] is None:
+                    db.execute("DELETE FROM conversational_ledger WHERE scope = %s AND key = %s", place)
+                else:
+                    db.execute(
+                        """INSERT INTO conversational_ledger VALUES (%s, %s, %s)
+                           ON CONFLICT (scope, key) DO UPDATE SET value = excluded.value""",
+                        (*place, changes[place]),
+                    )
 
     def delete_pins(self, user_id: str) -> None:
         self.pool.rows("DELETE FROM conversational_pins WHERE user_id = %s", (user_id,))

@@ -23,6 +23,8 @@ T = TypeVar("T")
 CONNECT_SECONDS = 5
 ANSWER_SECONDS = 10.0
 MAX_CONNECTIONS = 10
+# PostgreSQL cuts a longer name short, so two could become one.
+_MAX_NAME_BYTES = 63
 _OTHER_CLIENTS_SETTINGS = ("pgbouncer", "schema", "connection_limit", "pool_timeout", "statement_cache_size", "supa")
 
 
@@ -33,8 +35,10 @@ class _Frozen(psycopg.OperationalError):
 class Connection(psycopg.Connection[tuple[Any, ...]]):
     """A frozen server's kernel still acknowledges packets, so only a deadline on this side can notice it."""
 
+    answer_seconds: float | None = None
+
     def wait(self, gen: PQGen[T], interval: float = 0.1, timeout: float | None = None) -> T:
-        seconds, started = timeout or ANSWER_SECONDS, time.monotonic()
+        seconds, started = timeout or self.answer_seconds or ANSWER_SECONDS, time.monotonic()
         try:
             return super().wait(gen, interval, seconds)
         except Exception:  # psycopg's error for the deadline has no public name.
@@ -161,8 +165,11 @@ def _read_url(url: str) -> tuple[dict[str, Any], str | None]:
             "with special characters percent-encoded."
         ) from None
     if schema != "public":
-        if not re.fullmatch(r"\w+", schema):
-            raise InvalidInputError("The URL's schema may have only letters, digits and underscores. Rename it.")
+        if not re.fullmatch(r"\w+", schema) or len(schema.encode()) > _MAX_NAME_BYTES:
+            raise InvalidInputError(
+                f"The URL's schema may have {_MAX_NAME_BYTES} bytes of letters, digits and underscores. Rename it."
+            )
+        # Extensions, such as pgvector, are in `public`.
         params["options"] = f'{params.get("options", "")} -csearch_path="{schema}",public'.strip()
     return {"connect_timeout": CONNECT_SECONDS, **params}, None if schema == "public" else schema
 

@@ -55,4 +55,10 @@ MIGRATIONS: tuple[LiteralString, ...] = (
         session_id text COLLATE "C" REFERENCES conversational_sessions ON DELETE CASCADE, id text, body text NOT NULL,
         PRIMARY KEY (session_id, id));
     """,
+    """
+    CREATE TABLE conversational_ledger (
+        scope text COLLATE "C", key text COLLATE "C", value text NOT NULL, PRIMARY KEY (scope, key));
+    INSERT INTO conversational_ledger SELECT 'searches', 'needless', ''
+        WHERE NOT EXISTS (SELECT 1 FROM conversational_sessions);
+    """,
 )

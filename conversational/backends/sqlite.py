@@ -10,10 +10,10 @@ from __future__ import annotations
 import json
 import logging
 import sqlite3
-from collections.abc import Collection, Mapping, Sequence
-from contextlib import AbstractContextManager, closing
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, closing, contextmanager
 
-from conversational.backends.base import BuiltInBackend, Revision, as_changes, as_session
+from conversational.backends.base import BuiltInBackend, LedgerChanges, Revision, as_changes, as_session
 from conversational.backends.sqlite_file import SQLiteFile
 from conversational.records import UNREADABLE, Pin, Record, Session
 
@@ -51,15 +51,18 @@ class SQLiteBackend(BuiltInBackend):
             return stored
 
     def read(self, session_id: str, after: int = 0) -> list[Record]:
-        query = """SELECT seq, id, turn_id, at, role, branch, CAST(body AS BLOB)
-                   FROM messages LEFT JOIN slots USING (slot) WHERE session_id = ? AND seq > ? ORDER BY seq"""
+        return self._records("session_id = ? AND seq > ?", (session_id, after))
+
+    def _records(self, where: str, values: Sequence[object]) -> list[Record]:
+        query = f"""SELECT seq, session_id, id, turn_id, at, role, branch, CAST(body AS BLOB)
+                    FROM messages LEFT JOIN slots USING (slot) WHERE {where} ORDER BY seq"""
         records = []
         # Row by row, because each step of the cursor lets other threads run.
-        with self._file.reading() as db, closing(db.execute(query, (session_id, after))) as rows:
-            for seq, message_id, turn_id, at, role, branch, body in rows:
-                if (values := _parse(body, 3)) is None:
-                    values, role = ["", "", ""], UNREADABLE
-                text, name, extra = values
+        with self._file.reading() as db, closing(db.execute(query, values)) as rows:
+            for seq, session_id, message_id, turn_id, at, role, branch, body in rows:
+                if (fields := _parse(body, 3)) is None:
+                    fields, role = ["", "", ""], UNREADABLE
+                text, name, extra = fields
                 records.append(Record(seq, session_id, message_id, turn_id, at, role, name, text, extra, branch))
         return records
 
@@ -108,6 +111,26 @@ class SQLiteBackend(BuiltInBackend):
             if body is not None and counted.rowcount:
                 db.execute("INSERT INTO notes VALUES (?, ?, ?)", (*key, _fill_slot(db, [body])))
 
+    @contextmanager
+    def holding(self, records: Sequence[Record]) -> Iterator[list[Record]]:
+        with self._file.writing(durable=False):
+            yield self._records(f"seq IN ({_places(records)})", [record.seq for record in records])
+
+    def read_ledger(self, scopes: Collection[str]) -> list[tuple[str, str, str]]:
+        if self._file.format < 3:
+            return []
+        query = "SELECT * FROM ledger WHERE scope IN (SELECT value FROM json_each(?))"
+        with self._file.reading() as db:
+            return db.execute(query, (json.dumps(list(scopes)),)).fetchall()
+
+    def write_ledger(self, changes: LedgerChanges) -> None:
+        with self._file.writing(durable=False) as db:
+            for place, value in changes.items():
+                if value is None:
+                    db.execute("DELETE FROM ledger WHERE scope = ? AND key = ?", place)
+                else:
+                    db.execute("INSERT OR REPLACE INTO ledger VALUES (?, ?, ?)", (*place, value))
+
     def delete_pins(self, user_id: str) -> None:
         with self._file.writing() as db:
             _delete_with_slots(db, "pins WHERE user_id = ?", (user_id,))
@@ -140,7 +163,7 @@ class SQLiteBackend(BuiltInBackend):
                 db.execute("INSERT INTO pins VALUES (?, ?, ?)", (_fill_slot(db, [key, text]), session_id, user_id))
 
     def read_vectors(self, space: str, seqs: Sequence[int]) -> dict[int, bytes]:
-        query = f"SELECT seq, data FROM vectors WHERE space = ? AND seq IN ({','.join('?' * len(seqs))})"
+        query = f"SELECT seq, data FROM vectors WHERE space = ? AND seq IN ({_places(seqs)})"
         with self._file.reading() as db:
             return dict(db.execute(query, (space, *seqs)))
 
@@ -168,6 +191,10 @@ class SQLiteBackend(BuiltInBackend):
 
     def close(self) -> None:
         self._file.close()
+
+
+def _places(values: Collection[object]) -> str:
+    return ",".join("?" * len(values))
 
 
 def _parse(body: bytes | None, size: int) -> list[str] | None:

@@ -36,11 +36,14 @@ class SQLiteFile(ForkAware):
 
     def __init__(self, location: str, *, create: bool) -> None:
         self.path = Path(location).expanduser().absolute()
-        self._closed = False
+        self._closed = self._is_outdated = False
         super().__init__()
         if not create and not (self.path.exists() and self.path.stat().st_size):
             raise nothing_at(str(self.path))
         self._create()
+        # SQLite keeps its journal beside the file that a link leads to.
+        self._journal = Path(f"{self.path.resolve()}-wal")
+        self._is_in_read_only_folder = not os.access(self._journal.parent, os.W_OK)
         try:
             self._migrate()
         except StorageError:
@@ -80,7 +83,8 @@ class SQLiteFile(ForkAware):
     def _migrate(self) -> None:
         with self.reading() as db:
             self.format = self._format(db)
-            if self.format and not os.access(self.path, os.W_OK):
+            if self.format and (self._is_in_read_only_folder or not os.access(self.path, os.W_OK)):
+                self._is_outdated = self.format < len(MIGRATIONS)
                 return
             _use_wal(db)
         if self.format < len(MIGRATIONS):
@@ -105,6 +109,10 @@ class SQLiteFile(ForkAware):
     def _connect(self) -> sqlite3.Connection:
         # mode=rw: a file deleted meanwhile is an error, not a fresh start.
         uri = f"{file_uri(self.path)}?mode=rw"
+        if self._is_in_read_only_folder and not self._journal.exists():
+            # No journal can be made here, and nobody is writing. Such a connection would not notice if somebody began
+            # to, so it is used once.
+            uri = f"{file_uri(self.path)}?immutable=1"
         db = sqlite3.connect(uri, uri=True, timeout=BUSY_SECONDS, isolation_level=None, check_same_thread=False)
         try:
             db.execute("PRAGMA secure_delete = ON")
@@ -128,7 +136,8 @@ class SQLiteFile(ForkAware):
                 try:
                     yield db
                 finally:
-                    if db.in_transaction or self._closed or len(self._idle) >= _IDLE_CONNECTIONS:
+                    is_spent = db.in_transaction or self._closed or self._is_in_read_only_folder
+                    if is_spent or len(self._idle) >= _IDLE_CONNECTIONS:
                         db.close()
                     else:
                         self._idle.append(db)
@@ -141,6 +150,8 @@ class SQLiteFile(ForkAware):
         if db := getattr(self._current, "db", None):
             yield db
             return
+        if self._is_outdated:  # Only a read-only file stays so, but SQLite would complain of a missing table.
+            raise self._failure(sqlite3.SQLITE_READONLY)
         with self._turn_to_write(), self.reading() as db:
             db.execute(f"PRAGMA synchronous = {'FULL' if durable else 'NORMAL'}")
             db.execute("BEGIN IMMEDIATE")

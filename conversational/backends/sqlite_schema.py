@@ -53,4 +53,8 @@ MIGRATIONS = (
             WHERE slot IN (SELECT slot {_STRAY_PINS})""",
         f"DELETE {_STRAY_PINS}",
     ),
+    (
+        "CREATE TABLE ledger (scope TEXT, key TEXT, value TEXT NOT NULL, PRIMARY KEY (scope, key)) WITHOUT ROWID",
+        "INSERT INTO ledger SELECT 'searches', 'needless', '' WHERE NOT EXISTS (SELECT 1 FROM sessions)",
+    ),
 )

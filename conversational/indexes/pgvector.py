@@ -5,8 +5,8 @@ from __future__ import annotations
 import json
 from collections.abc import Collection, Mapping, Sequence
 
-from conversational.backends.postgres import SCHEMA_LOCK
-from conversational.backends.postgres_pool import Pool
+from conversational.backends.postgres_migration import change_tables, has_table
+from conversational.backends.postgres_pool import Connection, Pool
 from conversational.embedders.base import Vectors
 from conversational.errors import StorageError
 from conversational.indexes.base import Index
@@ -15,25 +15,29 @@ from conversational.indexes.base import Index
 class PgvectorIndex(Index):
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
+        with pool.direct() as db:
+            if has_table(db, "conversational_index", pool.schema):
+                return
         try:
-            with pool.transaction() as db:
-                db.execute(SCHEMA_LOCK)
-                if not db.execute(
-                    "SELECT 1 FROM pg_tables WHERE tablename = 'conversational_index' AND schemaname = current_schema()"
-                ).fetchone():
-                    db.execute("CREATE EXTENSION IF NOT EXISTS vector")
-                    db.execute(
-                        """CREATE TABLE conversational_index (
-                               seq bigint REFERENCES conversational_messages ON DELETE CASCADE, space text, passage int,
-                               session_id text COLLATE "C" NOT NULL, embedding vector NOT NULL,
-                               PRIMARY KEY (seq, space, passage))"""
-                    )
-                    db.execute("CREATE INDEX ON conversational_index (session_id)")
+            change_tables(pool, self._create_table)
         except StorageError as error:
             raise StorageError(
                 f"{error} index='pgvector' needs the extension: install it, "
                 "and run CREATE EXTENSION vector as a superuser."
             ) from None
+
+    def _create_table(self, db: Connection) -> None:
+        if has_table(db, "conversational_index", self._pool.schema):  # Another worker was first.
+            return
+        # In one tenant's schema, the others would not find it.
+        db.execute("CREATE EXTENSION IF NOT EXISTS vector" + (" SCHEMA public" if self._pool.schema else ""))
+        db.execute(
+            """CREATE TABLE conversational_index (
+                   seq bigint REFERENCES conversational_messages ON DELETE CASCADE, space text, passage int,
+                   session_id text COLLATE "C" NOT NULL, embedding vector NOT NULL,
+                   PRIMARY KEY (seq, space, passage))"""
+        )
+        db.execute("CREATE INDEX ON conversational_index (session_id)")
 
     def held(self, space: str, session_ids: Sequence[str]) -> set[int]:
         query = "SELECT seq FROM conversational_index WHERE space = %s AND session_id = ANY(%s) AND passage = 0"
@@ -50,7 +54,7 @@ class PgvectorIndex(Index):
                SELECT seq, %s, passage, session_id, embedding::vector
                FROM unnest(%s::bigint[], %s::int[], %b::text[]) AS given (seq, passage, embedding)
                JOIN conversational_messages AS m USING (seq) ORDER BY seq, passage FOR KEY SHARE OF m SKIP LOCKED
-               ON CONFLICT DO NOTHING""",
+               ON CONFLICT (seq, space, passage) DO UPDATE SET embedding = excluded.embedding""",
             (space, *map(list, zip(*rows, strict=True))),
         )
 
