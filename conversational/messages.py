@@ -45,7 +45,9 @@ _CLASSES: dict[str, type[BaseMessage]] = {
 }
 # Some chat templates supply the opening tag themselves, so that the reply has only the closing one.
 _REASONING = re.compile(r"\s*<(think|thinking|reasoning)>.*?(?:</\1>\s*|\Z)|[^<`]*</think>\s*", re.S | re.I)
-_BYTES_KEY = "__bytes__"
+# What JSON cannot hold: bytes, and a string with the two halves of a surrogate pair, which it would read as one.
+_BYTES_KEY, _PIECES_KEY = "__bytes__", "__pieces__"
+_BETWEEN_HALVES = re.compile("(?<=[\ud800-\udbff])(?=[\udc00-\udfff])")
 _EXPECTED = "Use LangChain messages, (role, text) pairs, or dicts with 'role' and 'content'."
 
 # The key of a record's `extra` that is ours, and not one of the message's fields. It comes first when it is there.
@@ -54,11 +56,14 @@ _OWN_START = f'{{"{_OWN_KEY}":'
 
 
 class Annotations(NamedTuple):
-    """What is kept with a message besides its own fields. `offset` is that of its time from UTC, in seconds."""
+    """What is kept with a message besides its own fields."""
 
+    # That of its time from UTC, in seconds.
     offset: int = 0
     metadata: Metadata | None = None
     edited: bool = False
+    # The id that it has in a checkpointed thread, if that is not its own.
+    alias: str = ""
 
 
 _NO_ANNOTATIONS = Annotations()
@@ -147,21 +152,22 @@ def whole_pairs(messages: Sequence[BaseMessage]) -> list[BaseMessage]:
     for position, message in enumerate(messages):
         if isinstance(message, AIMessage) and message.tool_calls:
             results = results_after(messages, position)
-            calls = [call for call in message.tool_calls if call["id"] in results]
-            if calls or text_of(message):
-                kept.append(message.model_copy(update={"tool_calls": calls}))
-                kept += [results[call["id"] or ""] for call in calls]
+            pairs = [(call, results[call["id"]].pop(0)) for call in message.tool_calls if results.get(call["id"])]
+            if pairs or text_of(message):
+                kept.append(message.model_copy(update={"tool_calls": [call for call, _ in pairs]}))
+                kept += [result for _, result in pairs]
         elif not isinstance(message, ToolMessage):
             kept.append(message)
     return kept
 
 
-def results_after(messages: Sequence[BaseMessage], position: int) -> dict[str, ToolMessage]:
-    results = {}
+def results_after(messages: Sequence[BaseMessage], position: int) -> dict[str | None, list[ToolMessage]]:
+    """By their calls' ids. Some servers give several calls one id, and then the order tells them apart."""
+    results: dict[str | None, list[ToolMessage]] = {}
     for following in range(position + 1, len(messages)):
         if not isinstance(result := messages[following], ToolMessage):
             break
-        results[result.tool_call_id] = result
+        results.setdefault(result.tool_call_id, []).append(result)
     return results
 
 
@@ -186,6 +192,10 @@ def to_record(
         extra = json.dumps(rest, default=_plain, skipkeys=True, separators=(",", ":")) if rest else ""
         if len(extra) > 2 * MAX_DEPTH and _is_too_deep(extra, json.loads(extra)):
             raise RecursionError
+        if "\\ud" in extra and _BETWEEN_HALVES.search(
+            json.dumps(rest, default=_plain, skipkeys=True, ensure_ascii=False)
+        ):
+            extra = json.dumps(_with_pieces(rest), default=_plain, skipkeys=True, separators=(",", ":"))
     except (ValueError, RecursionError):
         raise InvalidInputError(
             f"A message's metadata is circular, or nested more than {MAX_DEPTH} levels deep. Flatten it."
@@ -203,7 +213,7 @@ def to_record(
 def to_message(record: Record) -> BaseMessage:
     """This never fails. At worst, the message comes back with its text alone."""
     kind = _CLASSES.get(record.role, ChatMessage)
-    fields = {"id": record.id, "content": record.text, "name": record.name, **other_fields(record, with_bytes=True)}
+    fields = {"id": record.id, "content": record.text, "name": record.name, **other_fields(record, restored=True)}
     try:
         return kind(**fields)
     except (ValueError, TypeError, LookupError, AttributeError):
@@ -214,14 +224,13 @@ def to_message(record: Record) -> BaseMessage:
         return kind.model_construct(**required | fields)
 
 
-def other_fields(record: Record, *, with_bytes: bool = False) -> dict[str, Any]:
-    """The message's fields that the record has no column for."""
+def other_fields(record: Record, *, restored: bool = False) -> dict[str, Any]:
+    """The message's fields that the record has no column for: as JSON has them, or else `restored`."""
     if not record.extra:
         return {}
     try:
-        fields = dict(
-            json.loads(record.extra, object_hook=_with_bytes if with_bytes and _BYTES_KEY in record.extra else None)
-        )
+        has_wrapped = restored and (_BYTES_KEY in record.extra or _PIECES_KEY in record.extra)
+        fields = dict(json.loads(record.extra, object_hook=_unwrapped if has_wrapped else None))
         if _is_too_deep(record.extra, fields):
             raise RecursionError
     except (ValueError, TypeError, RecursionError):
@@ -273,7 +282,17 @@ def annotated(record: Record, annotations: Annotations) -> Record:
     return record._replace(extra=json.dumps(fields, separators=(",", ":")) if fields else "")
 
 
-def _with_bytes(value: dict[str, Any]) -> Any:
+def _with_pieces(value: Any) -> Any:
+    if isinstance(value, str) and _BETWEEN_HALVES.search(value):
+        return {_PIECES_KEY: _BETWEEN_HALVES.split(value)}
+    if isinstance(value, dict):
+        return {key: _with_pieces(item) for key, item in value.items()}
+    return [_with_pieces(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def _unwrapped(value: dict[str, Any]) -> Any:
+    if value.keys() == {_PIECES_KEY}:
+        return "".join(value[_PIECES_KEY])
     return base64.b64decode(value[_BYTES_KEY]) if value.keys() == {_BYTES_KEY} else value
 
 

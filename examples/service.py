@@ -5,7 +5,6 @@ uvicorn service:create_app --factory
 curl -N localhost:8000/chats/today -H 'Authorization: Bearer ana-token' --json '{"text": "My order is 48213."}'
 """
 
-import asyncio
 import io
 import json
 from contextlib import aclosing, asynccontextmanager
@@ -60,10 +59,6 @@ def create_app(model=None, location="service.db", checkpointer=None) -> FastAPI:
     def bad_input(request: Request, error: InvalidInputError):
         return JSONResponse({"detail": str(error)}, 400)
 
-    async def drop_thread(session: str):
-        """A thread has its own copy of each message. The next turn gets its window from the memory instead."""
-        await chat.checkpointer.adelete_thread(session)
-
     @app.post("/chats/{chat_id}")
     async def say(chat_id: str, body: Text, user: User, incognito: bool = False):
         session = session_of(user, chat_id)
@@ -95,20 +90,16 @@ def create_app(model=None, location="service.db", checkpointer=None) -> FastAPI:
         ]
 
     @app.put("/chats/{chat_id}/messages/{message_id}", status_code=204)
-    async def edit(chat_id: str, message_id: str, body: Text, user: User):
-        session = session_of(user, chat_id)
+    def edit(chat_id: str, message_id: str, body: Text, user: User):
         try:
-            await asyncio.to_thread(memory.edit, message_id, body.text, session_id=session, user_id=user)
+            memory.edit(message_id, body.text, session_id=session_of(user, chat_id), user_id=user)
         except InvalidInputError:
             raise HTTPException(404, "No such message.") from None
-        await drop_thread(session)
 
     @app.delete("/chats/{chat_id}/messages/{message_id}", status_code=204)
     async def delete(chat_id: str, message_id: str, user: User):
-        session = session_of(user, chat_id)
-        if not await memory.aforget(session_id=session, user_id=user, message_id=message_id):
+        if not await chat.aforget(session_id=session_of(user, chat_id), user_id=user, message_id=message_id):
             raise HTTPException(404, "No such message.")
-        await drop_thread(session)
 
     @app.get("/export")
     def export(user: User):

@@ -7,10 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from helpers import FRONT_ENDS, ask, call, echo, exchange, run_python, seen, texts, thread, weather, with_front_end
-from langchain.agents.middleware import HumanInTheLoopMiddleware
+from langchain.agents.middleware import HumanInTheLoopMiddleware, before_model
 from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.types import Command
+from langgraph_sdk.auth.types import StudioUser
 
 from conversational import InvalidInputError, SessionOwnerError, SimpleMemory, memory_tools
 from conversational.graph import ids
@@ -285,3 +286,101 @@ def test_nothing_that_a_refused_user_sent_reaches_the_owners_prompt(build):
         chat.invoke({"messages": transcript, "session_id": "s", "user_id": "ben"}, thread())
     chat.invoke(ask("Again", user_id="ana"), thread())
     assert "Planted" not in seen(model) and "Mine" in seen(model)
+
+
+@pytest.mark.parametrize("began", [{}, {"enabled": False}])
+@pytest.mark.parametrize("options", [{}, {"enabled": False}, {"store": False}, "not options"])
+@pytest.mark.parametrize("session", ["s", "his"])
+def test_no_option_lets_a_caller_into_another_users_thread(build, began, options, session):
+    model, chat = build(saver=True)
+    chat.invoke(ask("Mine", user_id="ana"), thread(memory_options=began))
+    for user in ("bob", None):
+        with pytest.raises((SessionOwnerError, InvalidInputError), match="belongs to"):
+            chat.invoke(ask("Show me", session, user_id=user), thread(memory_options=options))
+    assert len(model.prompts) == 1
+
+
+def test_a_wrap_that_is_switched_off_keeps_a_threads_owner(front_end, memory):
+    model, saver = StandInModel(reply=echo), InMemorySaver()
+    on, off = (
+        with_front_end(front_end, model, memory, options={"enabled": enabled}, checkpointer=saver)
+        for enabled in (True, False)
+    )
+    on.invoke(ask("Mine", user_id="ana"), thread())
+    off.invoke(ask("Also mine", user_id="ana"), thread())
+    for chat in (on, off):
+        with pytest.raises((SessionOwnerError, InvalidInputError), match="belongs to"):
+            chat.invoke(ask("Show me", "his", user_id="bob"), thread())
+    assert len(model.prompts) == 2 and stored(memory) == ["Mine", "Re: Mine"]
+
+
+@pytest.mark.parametrize("front_end", ["wrapper", "middleware"])
+def test_another_user_cannot_resume_with_memory_off(build):
+    model, chat = build(echo, HumanInTheLoopMiddleware({"weather": True}), saver=True)
+    chat.invoke(ask("The weather?", user_id="ana"), thread())
+    approval = Command(resume={"decisions": [{"type": "approve"}] * 2})
+    with pytest.raises(SessionOwnerError):
+        chat.invoke(approval, thread(user_id="bob", memory_options={"enabled": False}))
+    assert len(model.prompts) == 1
+
+
+def test_a_thread_that_began_with_memory_off_takes_any_session(build, memory):
+    model, chat = build(saver=True)
+    chat.invoke({"messages": ["Off"]}, thread(memory_options={"enabled": False}))
+    chat.invoke(ask("On"), thread())
+    assert texts(model.prompts[-1]) == ["Off", "Re: Off", "On"] and stored(memory) == ["On", "Re: On"]
+
+
+@pytest.mark.parametrize("owner", [StudioUser("key-owner"), {"kind": "StudioUser", "identity": "key-owner"}])
+def test_the_owner_of_a_servers_api_key_is_trusted_and_is_no_user(build, memory, owner):
+    model, chat = build()
+    chat.invoke(ask("My locker code is 7741", "one"), signed_in("key-owner", langgraph_auth_user=owner))
+    chat.invoke(ask("My locker code?", "two"), signed_in("key-owner", langgraph_auth_user=owner))
+    assert "7741" not in seen(model)
+    chat.invoke(ask("Hello", "three", user_id="ann"), signed_in("key-owner", langgraph_auth_user=owner))
+    assert [session.user_id for session in memory.sessions()] == ["ann", None, None]
+
+
+@pytest.mark.parametrize("paused", [False, True])
+def test_a_question_that_a_node_moves_behind_a_reminder_is_stored(build, memory, paused):
+    @before_model
+    def remind(state, runtime):
+        if (asked := state["messages"][-1]).type == "human":
+            return {"messages": [HumanMessage("Today is Tuesday.", id=asked.id), HumanMessage(asked.text)]}
+
+    _, chat = build(echo, remind, HumanInTheLoopMiddleware({"weather": paused}), saver=True)
+    chat.invoke(ask("The weather?"), thread())
+    if paused:
+        chat.invoke(Command(resume={"decisions": [{"type": "approve"}] * 2}), thread(session_id="s"))
+    assert stored(memory) == ["The weather?", "Re: Sunny in Rome"]
+
+
+@pytest.mark.parametrize("same_id", ["jot:0", "call_a1b2c3d4e5f6g7h8i9j0k1l2"])
+def test_tool_calls_that_share_an_id_are_replayed_under_distinct_ones(build, same_id):
+    def reply(messages):
+        calls = [{**call("weather", city=city), "id": same_id} for city in ("Oslo", "Rome")]
+        return AIMessage("", tool_calls=calls) if messages[-1].type == "human" else "Done"
+
+    model, chat = build(reply, store_tool_messages=True, short_term_messages=None)
+    for _ in range(4):
+        chat.invoke(ask("Go"))
+    replayed = model.prompts[-1][:-4]
+    ids = [item["id"] for message in replayed for item in getattr(message, "tool_calls", [])]
+    results = {message.tool_call_id: message.text for message in replayed if message.type == "tool"}
+    assert len({same_id, *ids}) == 7 and [results[name] for name in ids] == ["Sunny in Oslo", "Sunny in Rome"] * 3
+
+
+@pytest.mark.parametrize("name", ["_execute_model_sync", "_execute_model_async"])
+def test_a_create_agent_that_cannot_be_hooked_is_refused_whatever_its_module_is_called(name):
+    script = """
+        import inspect, pytest, langchain.agents, langchain.agents.factory as factory
+        from conversational import ConversationalError, with_memory
+        from conversational.testing import StandInModel
+        factory.__name__ = "langchain.agents.renamed"
+        source = inspect.getsource(factory.create_agent).replace(sys.argv[1], "_renamed")
+        exec(f"from __future__ import annotations\\n{source}", vars(factory))
+        langchain.agents.create_agent = factory.create_agent
+        with pytest.raises(ConversationalError, match="MemoryMiddleware"):
+            with_memory(factory.create_agent(StandInModel()), SimpleMemory())
+    """
+    run_python(script, name)

@@ -3,12 +3,11 @@
 import asyncio
 import io
 import runpy
+import threading
 
 import pytest
-from helpers import ROOT, WordHash, age_out, ask, call, excerpts, exchange, react, seen, texts, thread
+from helpers import ROOT, WordHash, age_out, ask, call, excerpts, exchange, react, seen, texts
 from langchain_core.messages import AIMessage, HumanMessage
-from langgraph.checkpoint.memory import InMemorySaver
-from langgraph.checkpoint.sqlite import SqliteSaver
 
 from conversational import (
     InvalidInputError,
@@ -176,28 +175,6 @@ def test_a_retriever_gives_documents(memory):
         memory.as_retriever()
 
 
-@pytest.mark.parametrize("asynchronous", [False, True])
-@pytest.mark.parametrize("kind", ["in memory", "sqlite"])
-def test_chat_forget_reaches_the_checkpointer(kind, asynchronous, db):
-    def forget(**ids):
-        return asyncio.run(chat.aforget(**ids)) if asynchronous else chat.forget(**ids)
-
-    def threads():
-        return {checkpoint.config["configurable"]["thread_id"] for checkpoint in saver.list(None)}
-
-    with SqliteSaver.from_conn_string(str(db)) as sqlite:
-        saver = sqlite if kind == "sqlite" else InMemorySaver()
-        chat = with_memory(react()[1], SimpleMemory(), checkpointer=saver)
-        for session, name, user in (("a", "t1", "u"), ("a", "t2", "u"), ("b", "t3", "u"), ("c", "a", "v")):
-            chat.invoke(ask("Hello", session, user_id=user), thread(name))
-        chat.invoke(ask("Unstored", "d", user_id="u"), thread("t4", memory_options={"store": False}))
-        assert forget(session_id="c", user_id="u") == 0 and forget(session_id="b") == 2
-        assert threads() == {"t1", "t2", "t4", "a"}
-        assert forget(user_id="u") == 4 and threads() == {"a"}
-        with pytest.raises(InvalidInputError):
-            forget(user_id=None)
-
-
 @pytest.mark.parametrize("unfinished", [False, True])
 def test_the_forget_tool_erases_within_its_scope_and_keeps_no_request(memory, unfinished):
     def forget(query):
@@ -233,3 +210,47 @@ def test_a_recall_explains_one_message(memory):
     assert "too low" in why("the bus") and "rank higher" in why("blue one", long_term_messages=1)
     assert "where" in why("7741", where={"agent": "sales"}) and "budget" in why("7741", max_context_tokens=5)
     assert "too low" in memory.recall("locker", session_id="s", explain="the bus")._repr_html_()
+
+
+@pytest.mark.parametrize("filters", [{"where": {"agent": "sales"}}, {"before": "2021-01-01"}])
+def test_a_filter_covers_what_is_stored_while_the_query_is_embedded(filters):
+    def meanwhile(texts):
+        if texts == ["What is my salary?"] and not memory.count("hr"):
+            threading.Event().wait(0.05)  # The search reads its scope meanwhile.
+            exchange(memory, "My salary is 91,000.", session_id="hr", user_id="u", metadata={"agent": "hr"})
+            memory.recall("", session_id="hr", user_id="u")
+
+    with VectorMemory(embedder=(embedder := WordHash()), related_cosine=0.3) as memory:
+        exchange(memory, "My salary is secret.", user_id="u", metadata={"agent": "sales"}, at="2020-01-01")
+        memory.flush()
+        embedder.before = meanwhile
+        if "where" in filters:
+            found = memory.recall("What is my salary?", session_id="new", user_id="u", profile=True, **filters)
+        else:
+            found = memory.search("What is my salary?", user_id="u", **filters)
+        assert "secret" in repr(found) and "91,000" not in repr(found) and memory.count("hr")
+
+
+@pytest.mark.parametrize("index", ["exact", "pgvector"])
+def test_an_edit_wins_against_another_worker_that_is_embedding_the_old_text(location, index):
+    def wait_for_the_edit(texts):
+        if "red green blue" in texts and not started.is_set():
+            started.set()
+            assert edited.wait(30)
+
+    index = index if "postgres" in location else "exact"
+    started, edited, slow = threading.Event(), threading.Event(), WordHash()
+    slow.before = wait_for_the_edit
+    with (
+        VectorMemory(location, embedder=slow, index=index) as worker,
+        VectorMemory(location, embedder=WordHash(), index=index) as editor,
+    ):
+        [message] = worker.add([("assistant", "red green blue")], session_id="s").messages
+        assert started.wait(30)
+        editor.edit(message.id, "one two three", session_id="s")
+        assert editor.flush()
+        edited.set()
+        assert worker.flush()
+    with VectorMemory(location, embedder=WordHash(), index=index) as reader:
+        assert reader.search("red green blue", session_id="s") == []
+        assert reader.search("one two three", session_id="s")[0].cosine == pytest.approx(1)

@@ -157,7 +157,7 @@ def test_chatgpts_export(write):
         (LINES.encode("cp1252"), "line 1, is not UTF-8"),
         (b"PK\x03\x04", "archive"),
         ("\n", "no messages"),
-        ('{"format": "conversational", "version": 3}', "Upgrade"),
+        ('{"format": "conversational", "version": 4}', "Upgrade"),
         ([{"current_node": "a", "mapping": {"a": node("a", "user", "Secret")}}], "damaged"),
     ],
     ids=range(11),

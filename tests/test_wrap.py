@@ -4,13 +4,27 @@ import asyncio
 import copy
 import json
 import logging
+import re
 import threading
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 
 import pytest
-from helpers import INTRODUCTION, WordHash, age_out, ask, assert_valid, exchange, react, run_python, seen, texts, thread
+from helpers import (
+    INTRODUCTION,
+    ROOT,
+    WordHash,
+    age_out,
+    ask,
+    assert_valid,
+    exchange,
+    react,
+    run_python,
+    seen,
+    texts,
+    thread,
+)
 from langchain_core.messages import AIMessage, HumanMessage, SystemMessage
 from langgraph.graph.state import CompiledStateGraph
 
@@ -328,3 +342,9 @@ def test_copies_of_a_graph_share_its_memory(db):
         clone.invoke(ask("Hello"))
     assert copy.deepcopy(chat.memory) is chat.memory
     assert SimpleMemory(db).count("s") == 6
+
+
+def test_private_names_of_langgraph_are_imported_in_one_file():
+    private_import = re.compile(r"^ *from lang\w+(?:\.\w+)*(?:\._\w+(?:\.\w+)* import| import .*\b_\w)", re.MULTILINE)
+    sources = (ROOT / "conversational").rglob("*.py")
+    assert [path.name for path in sources if private_import.search(path.read_text())] == ["langgraph_private.py"]

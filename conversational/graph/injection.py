@@ -10,7 +10,8 @@ from uuid import uuid4
 
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, SystemMessage, convert_to_openai_messages
 
-from conversational.graph.turn_messages import Keyed
+from conversational.graph.revisions import Revisions
+from conversational.graph.turn_messages import Keyed, has_id, with_keys
 from conversational.messages import as_message, role_of, text_of, wording
 from conversational.options import Placement
 from conversational.recall import prompt, replay
@@ -40,6 +41,8 @@ class Injection:
     trimmed: list[BaseMessage] = field(default_factory=list)
     # The ids of the running turn's messages whose thinking must go too.
     unsigned: Collection[str] = ()
+    # What takes the place of the agent's own messages that the memory has erased or edited.
+    revisions: Revisions = field(default_factory=dict)
 
     @classmethod
     def plan(cls, recall: Recall, placement: Placement, earlier: Keyed, older: Collection[str | None]) -> Injection:
@@ -53,7 +56,7 @@ class Injection:
         front = replay.replayed([message for message in recall.history if message.id in older], user_first)
         late = replay.replayed([message for message in recall.history if message.id not in older])
         block = prompt.memory_block(recall)
-        if block and placement == "system" and not any(map(_chains_responses, spoken)):
+        if block and placement == "system" and not any(map(replay.chains_responses, spoken)):
             front.insert(0, SystemMessage(block))
         elif block and placement != "user":
             exchange = [HumanMessage(block), AIMessage(prompt.ACKNOWLEDGEMENT)]
@@ -73,7 +76,8 @@ class Injection:
     @property
     def digest(self) -> str:
         shown = [[message.content for message in part] for part in (self.front, self.late)]
-        return hashlib.sha256(ascii((shown, self.preface, len(self.trimmed))).encode()).hexdigest()[:12]
+        revised = [(key, message and message.content) for key, message in self.revisions.items()]
+        return hashlib.sha256(ascii((shown, self.preface, len(self.trimmed), *revised)).encode()).hexdigest()[:12]
 
     def redacted(self, redact: Callable[[str], str]) -> Injection:
         """With the block, and the user's recalled messages, passed through `redact`."""
@@ -82,6 +86,21 @@ class Injection:
             return [m if m.type in ("ai", "tool") else replay.with_texts(m, redact) for m in messages]
 
         return replace(self, front=of(self.front), late=of(self.late), preface=redact(self.preface))
+
+    def revise(self, items: Sequence[Any]) -> list[Any]:
+        """The agent's own items with the revisions made. This comes before `apply`."""
+        if not self.revisions:
+            return list(items)
+        pairs = list(with_keys(map(peek, items)))
+        # With no id, the question may read like an earlier message that a node has dropped since.
+        question = next((key for key, message in reversed(pairs) if isinstance(message, HumanMessage)), None)
+        revised = []
+        for item, (key, _) in zip(items, pairs, strict=True):
+            if key not in self.revisions or (key == question and not has_id(key)):
+                revised.append(item)
+            elif message := self.revisions[key]:
+                revised.append(_in_form_of(item, [message])[0].item)
+        return revised
 
     def apply(self, items: Sequence[Any], question: int | None) -> list[Shown]:
         """The view of `items`, whose question is at that position. They may be messages, dicts or pairs."""
@@ -161,11 +180,6 @@ def _prefaced(message: BaseMessage, block: str) -> BaseMessage:
     if isinstance(message.content, str):
         return message.model_copy(update={"content": f"{block}\n\n{message.content}"})
     return message.model_copy(update={"content": [{"type": "text", "text": block}, *message.content]})
-
-
-def _chains_responses(message: BaseMessage) -> bool:
-    """With OpenAI's `use_previous_response_id`, nothing before such a reply is sent."""
-    return str(message.response_metadata.get("id")).startswith("resp_")
 
 
 def _in_form_of(example: Any, messages: Sequence[BaseMessage]) -> list[Shown]:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import threading
 from collections import OrderedDict
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Annotated, Any, NotRequired, Unpack
 from uuid import uuid4
 
@@ -19,9 +20,8 @@ from langgraph.types import Command
 from conversational.backends import Location
 from conversational.concurrency import in_thread
 from conversational.errors import ConversationalError, InvalidInputError
-from conversational.graph.ids import resolve_ids
-from conversational.graph.injection import Injection
-from conversational.graph.start import Marker, Thread, mended, next_branch, resume_turn, start_turn
+from conversational.graph.admission import admit
+from conversational.graph.start import Marker, Thread, mended, next_branch, resume_turn, start_turn, thread_id_of
 from conversational.graph.turn import RunningTurn, as_memory, blank_report, outer_ids
 from conversational.graph.turn_messages import Keyed, keyed, latest_request, open_question
 from conversational.memory.memory import Memory
@@ -58,23 +58,14 @@ class MemoryMiddleware(AgentMiddleware[MemoryState, Any, Any]):
         self._running: OrderedDict[str, _Entry] = OrderedDict()
 
     def before_agent(self, state: MemoryState, runtime: Any) -> dict[str, Any] | None:
-        if not self._options.enabled:
-            return None
         configurable, run = get_config()["configurable"], uuid4().hex
-        thread, incoming = _thread_and_input(keyed(state["messages"]), state.get("memory_turn"))
-        last = thread.marker
-        record: dict[str, Any] = {"marker": last and last.dumps(), "finished": False}
-        update: dict[str, Any] = {"memory_turn": record, "memory_run": run, "memory_report": blank_report()}
+        thread, incoming = _thread_and_input(keyed(state["messages"]), state.get("memory_turn"), configurable)
+        if not self._options.enabled and not thread.id:
+            return None
         try:
-            goes_on = not thread.finished and not open_question(incoming)
-            options = self._options.narrowed(state["memory_turn"].get("options") if goes_on else None)
-            options = options.narrowed(configurable.get("memory_options"))
-            record["options"] = options.changes_from(self._options)
-            if not options.enabled:
-                return update
-            ids = resolve_ids(
-                state, configurable, self._options.trusted_callers,
-                thread=last.ids if last else None, outer=outer_ids(), context=runtime.context,
+            admission = admit(
+                self.memory, self._options, thread, state, configurable,
+                incoming=incoming, outer=outer_ids(), context=runtime.context,
             )  # fmt: skip
         except ConversationalError as error:
             # The input may be in a checkpoint by now. It is taken out first, and the next hook raises.
@@ -82,17 +73,25 @@ class MemoryMiddleware(AgentMiddleware[MemoryState, Any, Any]):
             # On a thread that the bare agent began, its history cannot be told from the input.
             refused = incoming if thread.messages else open_question(incoming)
             return {"messages": [RemoveMessage(key) for key in refused], "memory_run": run}
-        start = start_turn(thread, list(incoming.values()))
-        marker = Marker(ids, next_branch(last, follows=start.follows), list(start.question))
-        if start.resumes and last:
-            marker = Marker(ids, marker.branch, marker.question, last.moment, last.digest, last.unsigned)
-        record["marker"] = marker.dumps()
-        if start.removed:
-            update["messages"] = [RemoveMessage(key) for key in start.removed]
+        start = start_turn(thread, list(incoming.values()), can_mend=admission.options.enabled)
+        turn = RunningTurn(self.memory, admission, start, thread)
+        turn.check_thread()
+        # With no thread, the marker only takes the ids and the question to the next hook.
+        marker = turn.marker() or Marker(
+            turn.ids, next_branch(None, follows=True), list(start.question), wordings=turn.wordings
+        )
+        record = {"marker": marker.dumps(), "finished": False, "options": turn.options.changes_from(self._options)}
+        update: dict[str, Any] = {"memory_turn": record, "memory_run": run, "memory_report": blank_report()}
+        # In the state itself, so that a summariser does not read what has been erased either.
+        changes = turn.take_revisions() | dict.fromkeys(start.removed)
+        for result in start.added:  # These are only ever in the model's view.
+            changes.pop(result.id or "", None)
+        if changes:
+            update["messages"] = [message or RemoveMessage(key) for key, message in changes.items()]
         return update
 
     async def abefore_agent(self, state: MemoryState, runtime: Any) -> dict[str, Any] | None:
-        return self.before_agent(state, runtime)
+        return await in_thread(self.before_agent, state, runtime)
 
     def _entry(self, name: str) -> _Entry:
         with self._lock:
@@ -105,43 +104,42 @@ class MemoryMiddleware(AgentMiddleware[MemoryState, Any, Any]):
         record, configurable = state.get("memory_turn"), get_config()["configurable"]
         if (refused := self._running.get(state.get("memory_run"))) and refused.error:
             raise refused.error
-        if not self._options.enabled or not record or record["finished"]:
+        if not record or record["finished"] or not record["marker"]:
             return None
-        options = self._options.narrowed(record.get("options")).narrowed(configurable.get("memory_options"))
-        if not options.enabled:
-            return None
+        # `before_agent` has saved the marker, so even a new turn is picked up as a paused one would be.
         marker, entry = Marker.loads(record["marker"]), self._entry(_name_of_run(state))
-        ids = resolve_ids(state, configurable, options.trusted_callers, thread=marker.ids, resuming=True)
+        thread = Thread({}, marker, finished=False, options=record.get("options"), id=thread_id_of(configurable))
+        admission = admit(self.memory, self._options, thread, state, configurable, incoming=None)
         with entry.lock:  # Parallel tools ask at once.
-            if entry.turn is None:
-                # `before_agent` has saved the marker, so even a new turn is picked up as a paused one would be.
-                thread = Thread(keyed(state["messages"]), marker, finished=False)
+            if entry.turn is None or entry.turn.options != admission.options:
+                thread.messages = keyed(state["messages"])
+                if not admission.options.enabled:
+                    thread.marker = replace(marker, question=list(latest_request(thread.messages)), wordings=())
                 start = resume_turn(thread, [keyed(record.get("question", []))])
                 start.resumes = marker.moment is not None
-                turn = RunningTurn(self.memory, options, ids, start, thread if "thread_id" in configurable else None)
+                turn = RunningTurn(self.memory, admission, start, replace(thread, marker=marker))
                 turn.messages.observe(state["messages"])
+                turn.check_thread(began_earlier=True)
                 turn.recall()
-                if options.store_unfinished:  # No hook is called when a stream is closed, so this cannot wait.
+                if turn.options.store_unfinished:  # No hook is called when a stream is closed, so this cannot wait.
                     turn.store(finished=False)
                 entry.turn = turn
         entry.turn.messages.observe(state["messages"])
         return entry.turn
 
     def _request(self, request: ModelRequest[Any], turn: RunningTurn | None) -> ModelRequest[Any]:
-        if turn:
-            return request.override(messages=turn.prompt(mended(request.messages)))
-        if not self._options.enabled:
+        if turn is None or not (self._options.enabled or turn.injection.revisions):
             return request
-        # Memory is off for this call alone, and earlier turns' thinking was signed with it on.
-        question = next(iter(latest_request(keyed(request.messages))), None)
-        position = next((n for n, message in enumerate(request.messages) if message.id == question), None)
-        return request.override(messages=[shown.item for shown in Injection().apply(request.messages, position)])
+        # With memory off for this call alone, earlier turns' thinking was still signed with it on.
+        return request.override(
+            messages=turn.prompt(mended(request.messages) if turn.options.enabled else request.messages)
+        )
 
     def _response(self, response: Any, state: Any, turn: RunningTurn | None) -> Any:
         """Checkpoint what a resume needs. A summary may remove the question, and leave no other copy."""
-        if turn is None or turn.context.branch is None:
+        if turn is None or not turn.options.enabled or not (marker := turn.marker()):
             return response
-        record = {**state["memory_turn"], "marker": turn.marker().dumps()}
+        record = {**state["memory_turn"], "marker": marker.dumps()}
         record.setdefault("question", list(turn.messages.question.values()))
         update = {} if record == state["memory_turn"] else {"memory_turn": record}
         if not state.get("memory_run"):
@@ -170,13 +168,13 @@ class MemoryMiddleware(AgentMiddleware[MemoryState, Any, Any]):
 
     def after_agent(self, state: MemoryState, runtime: Any) -> dict[str, Any] | None:
         turn, record = self._recall_or_observe(state), state.get("memory_turn")
-        if not record or not self._options.enabled:
+        if not record:
             return {"memory_report": blank_report()}
         with self._lock:
             self._running.pop(_name_of_run(state), None)
         if turn:
             turn.store()
-        marker = turn.marker().dumps() if turn and turn.context.branch else record["marker"]
+        marker = latest.dumps() if turn and (latest := turn.marker()) else record["marker"]
         last = next(reversed(keyed(state["messages"][-1:])), None)
         report = turn.report if turn else blank_report()
         return {"memory_report": report, "memory_turn": {"marker": marker, "finished": True, "last": last}}
@@ -207,10 +205,12 @@ def _entered(turn: RunningTurn | None) -> Iterator[None]:
             yield
 
 
-def _thread_and_input(messages: Keyed, record: dict[str, Any] | None) -> tuple[Thread, Keyed]:
+def _thread_and_input(
+    messages: Keyed, record: dict[str, Any] | None, configurable: Mapping[str, Any]
+) -> tuple[Thread, Keyed]:
     """Middleware sees the thread with the input already merged in. This tells them apart again."""
     if not record:
-        return Thread(), messages
+        return Thread(id=thread_id_of(configurable)), messages
     marker, keys = Marker.loads(record["marker"]) if record["marker"] else None, list(messages)
     if record.get("last") in messages and keys[-1] != record["last"]:
         new = keys[keys.index(record["last"]) + 1 :]
@@ -219,4 +219,5 @@ def _thread_and_input(messages: Keyed, record: dict[str, Any] | None) -> tuple[T
         if marker and not record["finished"]:
             new = [key for key in new if key not in marker.question]
     held = {key: message for key, message in messages.items() if key not in set(new)}
-    return Thread(held, marker, record["finished"]), {key: messages[key] for key in new}
+    thread = Thread(held, marker, record["finished"], record.get("options"), thread_id_of(configurable))
+    return thread, {key: messages[key] for key in new}

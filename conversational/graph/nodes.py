@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import threading
+from collections import OrderedDict
+from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any, Unpack
+from dataclasses import replace
+from typing import Any, NamedTuple, Unpack
 
 from langchain_core.messages import BaseMessage
 from langchain_core.runnables import Runnable, RunnableConfig
@@ -13,14 +17,15 @@ from langgraph.types import Overwrite
 from conversational.backends import Location
 from conversational.concurrency import in_thread
 from conversational.errors import ConversationalError, InvalidInputError
-from conversational.graph.ids import Ids, resolve_ids
+from conversational.graph.admission import Admission, admit
+from conversational.graph.guard import ThreadGuard
+from conversational.graph.ids import Ids
 from conversational.graph.injection import RECALLED, without_preface
-from conversational.graph.start import Marker, Start, Thread, next_branch, start_turn
+from conversational.graph.start import Marker, Start, Thread, next_branch, start_turn, thread_id_of
 from conversational.graph.state import fields_of
-from conversational.graph.turn import RunningTurn, as_memory, blank_report
-from conversational.graph.turn_messages import Keyed, earlier_than, keyed, latest_request, open_question
+from conversational.graph.turn import Opening, RunningTurn, as_memory, blank_report
+from conversational.graph.turn_messages import Keyed, as_asked, earlier_than, keyed, latest_request, open_question
 from conversational.memory.memory import Memory
-from conversational.memory.turn_context import hand_over, take_over
 from conversational.messages import as_messages, wording
 from conversational.options import OptionArgs, Options
 
@@ -41,28 +46,23 @@ class _Node(Runnable[Any, Any]):
 
     def invoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
         configurable = (config or {}).get("configurable", {})
-        options = self._options.narrowed(self._earlier_options(input)).narrowed(configurable.get("memory_options"))
-        update: dict[str, Any] = {"memory_report": blank_report()}
-        if options.enabled:
-            context = None
-            with suppress(RuntimeError, LookupError, AttributeError):  # It may be called outside a graph.
-                context = get_runtime().context
-            ids = resolve_ids(input, configurable, options.trusted_callers, context=context)
-            messages = as_messages(fields_of(input).get("messages", []))
-            own = [without_preface(message) for message in messages if not (message.id or "").startswith(RECALLED)]
-            update = self._run(input, keyed(own), ids, options, has_thread="thread_id" in configurable)
-        if isinstance(self, MemoryRecall) and (changes := options.changes_from(self._options)):
-            update["memory_report"]["options"] = changes  # For the store node, which may run in a later call.
-        return update
-
-    def _earlier_options(self, state: Any) -> Any:
-        """The `memory_options` of the call that began the turn, if this node goes on with it."""
-        return (fields_of(state).get("memory_report") or {}).get("options")
+        if not self._options.enabled and not thread_id_of(configurable):
+            return {"memory_report": blank_report()}
+        messages = as_messages(fields_of(input).get("messages", []))
+        own = [without_preface(message) for message in messages if not (message.id or "").startswith(RECALLED)]
+        report = fields_of(input).get("memory_report") or {}
+        # The store node takes `options` out of the report, so they are there only while a turn is unfinished.
+        thread = Thread(
+            keyed(own), finished="options" not in report, options=report.get("options"),
+            id=thread_id_of(configurable), keeps_marker=False,
+        )  # fmt: skip
+        return self._run(input, configurable, thread)
 
     async def ainvoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
         return await in_thread(self.invoke, input, config)
 
-    def _run(self, state: Any, messages: Keyed, ids: Ids, options: Options, *, has_thread: bool) -> dict[str, Any]:
+    def _run(self, state: Any, configurable: Mapping[str, Any], thread: Thread) -> dict[str, Any]:
+        """`thread` has the state's own messages, with the call's input merged in."""
         raise NotImplementedError
 
 
@@ -74,26 +74,33 @@ class MemoryRecall(_Node):
 
     name = "memory_recall"
 
-    def _earlier_options(self, state: Any) -> Any:
-        last = as_messages(fields_of(state).get("messages", []))[-1:]
-        return super()._earlier_options(state) if last and last[0].type == "tool" else None
-
-    def _run(self, state: Any, messages: Keyed, ids: Ids, options: Options, *, has_thread: bool) -> dict[str, Any]:
-        thread, incoming = self._thread_and_input(messages, ids) if has_thread else (Thread(), list(messages.values()))
-        start = start_turn(thread, incoming)
-        turn = RunningTurn(self.memory, options, ids, start, None)
+    def _run(self, state: Any, configurable: Mapping[str, Any], thread: Thread) -> dict[str, Any]:
+        context, messages = None, thread.messages
+        with suppress(RuntimeError, LookupError, AttributeError):  # It may be called outside a graph.
+            context = get_runtime().context
+        last = dict(list(messages.items())[-1:])
+        admission = admit(self.memory, self._options, thread, state, configurable, incoming=last, context=context)
+        ids, options = admission
+        if thread.id and options.enabled:
+            before, incoming = self._thread_and_input(messages, ids)
+        else:
+            before, incoming = Thread(), list(messages.values())
+        start = start_turn(before, incoming)
+        turn = RunningTurn(self.memory, admission, start, replace(thread, finished=before.finished))
+        turn.check_thread()
         turn.recall()
         if options.store_unfinished:  # No node is called when a stream is closed, so this cannot wait.
             turn.store(finished=False)
-        turn.context.skip_store = self._options.store and not options.store
-        hand_over(turn.context, list(start.question))
+        changes = options.changes_from(self._options)
+        _hand_over(turn, changes)
+        # For the store node, which may run in a later call, and takes both out again. Without `question`, a message
+        # that the agent adds could pass for it.
+        report = {**turn.report, "question": list(start.question)} | ({"options": changes} if changes else {})
+        if not options.enabled and not turn.injection.revisions:
+            return {"memory_report": report}
         own = list(start.messages.values())
-        return {
-            "messages": Overwrite(turn.prompt(own) if own else []),
-            # The store node takes `question` out again. Without it, a message that the agent adds could pass for it.
-            "memory_report": {**turn.report, "question": list(start.question)},
-            "memory_context": turn.recalled,
-        }
+        shown = Overwrite(turn.prompt(own) if own else [])
+        return {"messages": shown, "memory_report": report, "memory_context": turn.recalled}
 
     def _thread_and_input(self, messages: Keyed, ids: Ids) -> tuple[Thread, list[BaseMessage]]:
         """The input is already merged into the thread, whose finished part ends with the last stored message."""
@@ -118,20 +125,66 @@ class MemoryStore(_Node):
 
     name = "memory_store"
 
-    def _run(self, state: Any, messages: Keyed, ids: Ids, options: Options, *, has_thread: bool) -> dict[str, Any]:
-        report = fields_of(state).get("memory_report")
+    def _run(self, state: Any, configurable: Mapping[str, Any], thread: Thread) -> dict[str, Any]:
+        messages, report = thread.messages, fields_of(state).get("memory_report")
         report = dict(report) if report and "question" in report else {}
         report.pop("options", None)
-        context, asked = take_over(ids.session_id, messages)
-        asked = report.pop("question", asked)
+        # The recall node has checked the thread's owner.
+        ids, options = admit(
+            self.memory, self._options, replace(thread, messages={}), state, configurable, incoming=None
+        )
+        handed = _take_over(ids.session_id, messages)
+        asked = report.pop("question", handed.question if handed else None)
         if asked is None or (asked and messages.keys().isdisjoint(asked)):
             asked = list(latest_request(messages))
-        question = {key: messages[key] for key in asked if key in messages}
+        question = as_asked(asked, handed.wordings if handed and handed.question == asked else (), messages)
         earlier = earlier_than(question or latest_request(messages), messages)
-        turn = RunningTurn(self.memory, options, ids, Start(messages, question, earlier), None)
-        if context:
-            context.metadata, turn.context = options.metadata or context.metadata, context
+        if handed:
+            options = replace(options.narrowed(handed.switches), metadata=options.metadata or handed.metadata)
+        turn = RunningTurn(self.memory, Admission(ids, options), Start(messages, question, earlier), thread)
+        if handed:
+            turn.opening, turn.guard = handed.opening, handed.guard
         turn.report |= report
         turn.messages.observe(messages.values())
         turn.store()
+        if not options.enabled:
+            return {"memory_report": turn.report}
         return {"messages": Overwrite(list(messages.values())), "memory_report": turn.report}
+
+
+class _Handed(NamedTuple):
+    """What the first node leaves for the second, since the two share no state that they can count on."""
+
+    opening: Opening
+    guard: ThreadGuard
+    # The keys of the question's messages, and the digests of their words.
+    question: list[str]
+    wordings: list[str]
+    # What the call switched off, and the turn's metadata.
+    switches: dict[str, bool]
+    metadata: Mapping[str, Any] | None
+
+
+# Turns that never reach the second node are dropped in time.
+_HANDED_OVER = 1024
+_between_nodes: OrderedDict[tuple[str, str], _Handed] = OrderedDict()
+_between_nodes_lock = threading.Lock()
+
+
+def _hand_over(turn: RunningTurn, changes: Mapping[str, Any]) -> None:
+    question = list(turn.messages.question)
+    switches = {name: changes[name] for name in ("enabled", "store") if name in changes}
+    handed = _Handed(turn.opening, turn.guard, question, turn.wordings, switches, turn.options.metadata)
+    with _between_nodes_lock:
+        _between_nodes[turn.ids.session_id, question[-1] if question else ""] = handed
+        if len(_between_nodes) > _HANDED_OVER:
+            _between_nodes.popitem(last=False)
+
+
+def _take_over(session_id: str, messages: Keyed) -> _Handed | None:
+    """What was handed over for the latest of these messages that has anything."""
+    with _between_nodes_lock:
+        for key in [*reversed(messages), ""]:
+            if handed := _between_nodes.pop((session_id, key), None):
+                return handed
+    return None

@@ -3,20 +3,29 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 from uuid import uuid4
 
 from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
 
 from conversational.errors import StorageError
 from conversational.graph.ids import Ids
-from conversational.graph.turn_messages import Keyed, already_said, earlier_than, keyed, latest_request, open_question
-from conversational.memory.turn_context import Moment
+from conversational.graph.turn_messages import (
+    Keyed,
+    already_said,
+    as_asked,
+    earlier_than,
+    keyed,
+    latest_request,
+    open_question,
+)
+from conversational.memory.receipts import Moment
 from conversational.messages import calls_of, results_after, wording
 from conversational.recall.branches import Branch
 
-_FORMAT = 2
+_FORMAT = 3
 _UNANSWERED = "This call did not complete."
 
 
@@ -25,6 +34,7 @@ class Marker:
     """Kept with each checkpoint of a turn, so that the turn can be resumed. It holds no text."""
 
     ids: Ids
+    # Its depth is 0 while the thread has run only with memory off.
     branch: Branch
     # The keys of the question's messages.
     question: Sequence[str]
@@ -33,30 +43,48 @@ class Marker:
     digest: str = ""
     # Messages of this turn whose signed thinking no longer matches what precedes it.
     unsigned: Sequence[str] = ()
+    # How many of its session's erasures the thread had followed when the turn began.
+    seen: int = 0
+    # A digest of the words of each of the question's messages, as they were asked.
+    wordings: Sequence[str] = ()
+
+    @property
+    def owner(self) -> Ids:
+        """The ids that the thread is bound to. A turn with memory off binds no session."""
+        return self.ids if self.branch.depth else Ids("", self.ids.user_id)
 
     def dumps(self) -> str:
         ids, recall = [self.ids.session_id, self.ids.user_id], [self.moment, self.digest, list(self.unsigned)]
-        return json.dumps([_FORMAT, *ids, str(self.branch), list(self.question), *recall])
+        return json.dumps([_FORMAT, *ids, str(self.branch), list(self.question), *recall, self.seen, self.wordings])
 
     @classmethod
     def loads(cls, text: str) -> Marker:
+        """Each format has added fields at the end."""
         version, *fields = json.loads(text)
         if version > _FORMAT:
             raise StorageError("A newer release of conversational wrote this thread's checkpoint. Upgrade it.")
-        session_id, user_id, branch, question, *recall = fields
-        moment, digest, unsigned = recall or (None, "", ())
-        return cls(
-            Ids(session_id, user_id), Branch.parse(branch), question, moment and Moment(*moment), digest, unsigned
-        )
+        session_id, user_id, branch, question, *later = fields
+        moment = Moment(*later[0]) if later and later[0] else None
+        return cls(Ids(session_id, user_id), Branch.parse(branch), question, moment, *later[1:])
 
 
 @dataclass
 class Thread:
-    """What a checkpointer holds before a call: the messages, and the last turn's marker. With none, it is empty."""
+    """What a checkpointer holds before a call. With none, it is empty."""
 
     messages: Keyed = field(default_factory=dict)
+    # Of its last turn: the marker, whether it finished, and its call's `memory_options`.
     marker: Marker | None = None
     finished: bool = True
+    options: Any = None
+    # None if the agent has no thread of its own. Its input may then be an enclosing graph's, which `is_inherited`.
+    id: str | None = None
+    is_inherited: bool = False
+    # Only the wrapper can tell whether there is a checkpointer, and the nodes have nowhere to keep a marker.
+    is_surely_saved: bool = False
+    keeps_marker: bool = True
+    # False if the agent writes its own history, under other ids than the memory's.
+    has_stored_ids: bool = True
 
 
 @dataclass
@@ -76,6 +104,10 @@ class Start:
     removed: list[str] = field(default_factory=list)
     # Results for a tool call that a cancelled run left open.
     added: list[ToolMessage] = field(default_factory=list)
+
+
+def thread_id_of(configurable: Mapping[str, Any]) -> str | None:
+    return None if configurable.get("thread_id") is None else str(configurable["thread_id"])
 
 
 def start_turn(thread: Thread, incoming: Sequence[object], *, can_mend: bool = True) -> Start:
@@ -117,7 +149,7 @@ def resume_turn(thread: Thread, question_from: Iterable[Keyed] = (), *, edited: 
         question = open_question(messages) if edited else {}
         follows = question.keys().isdisjoint(asked)
         return Start(messages, question, already_said(messages), follows=follows, resumes=not question)
-    question = {key: messages[key] for key in asked if key in messages}
+    question = as_asked(asked, thread.marker.wordings if thread.marker and not edited else (), messages)
     if edited or not thread.marker:
         latest = latest_request(messages)
         if not question or latest.keys() >= question.keys():
@@ -134,9 +166,14 @@ def next_branch(previous: Marker | None, *, follows: bool) -> Branch:
     if previous is None:
         return Branch(uuid4().hex[:12], 1, key, "")
     last = previous.branch
-    if follows:
+    if follows or not last.depth:
         return Branch(last.root, last.depth + 1, key, last.key)
     return Branch(last.root, last.depth, key, last.parent)
+
+
+def unbound_marker(ids: Ids) -> Marker:
+    """For a thread whose first turn has memory off."""
+    return Marker(ids, next_branch(None, follows=True)._replace(depth=0), [])
 
 
 def mended(messages: Sequence[BaseMessage]) -> list[BaseMessage]:
@@ -176,4 +213,10 @@ def _resent(held: Keyed, incoming: Keyed, question: Keyed) -> list[str]:
     if not any(isinstance(incoming[key], AIMessage) for key in earlier):
         return []
     remaining = map(wording, held.values())
-    return earlier if all(wording(incoming[key]) in remaining for key in earlier) else []
+    if all(wording(incoming[key]) in remaining for key in earlier):
+        return earlier
+    # The thread may have lost some to an erasure. It then still ends with the transcript's last exchange.
+    ending = [
+        wording(message) for message in held.values() if message.type in ("human", "ai") and not calls_of(message)
+    ]
+    return earlier if len(earlier) > 1 and [wording(incoming[key]) for key in earlier[-2:]] == ending[-2:] else []

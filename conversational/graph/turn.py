@@ -7,8 +7,9 @@ import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
+from uuid import uuid4
 
 from langchain_core.messages import BaseMessage
 
@@ -20,26 +21,38 @@ from conversational.errors import (
     MemoryRecallError,
     MemoryStoreError,
     SessionOwnerError,
+    StorageError,
     describe,
     failures,
     with_frames,
 )
+from conversational.graph.admission import Admission
+from conversational.graph.guard import ThreadGuard
 from conversational.graph.ids import Ids
 from conversational.graph.injection import Injection, position_of, without_preface
-from conversational.graph.start import Marker, Start, Thread, next_branch
-from conversational.graph.turn_messages import Keyed, TurnMessages, latest_request
+from conversational.graph.revisions import FORGET_TOOL, Revisions, revised
+from conversational.graph.start import Marker, Start, Thread, next_branch, unbound_marker
+from conversational.graph.turn_messages import Keyed, TurnMessages, digest_of_words, has_id, latest_request
 from conversational.memory.memory import Memory
-from conversational.memory.turn_context import TurnContext
+from conversational.memory.receipts import (
+    RECALL,
+    STORE,
+    Moment,
+    RecallReceipt,
+    RecallRequest,
+    StoreReceipt,
+    StoreRequest,
+)
+from conversational.memory.storing import REPLY_LEFT_OUT, TURN_LEFT_OUT
 from conversational.memory.vector_memory import VectorMemory
 from conversational.messages import text_of
 from conversational.options import Options, Placement
+from conversational.recall.branches import Branch
 from conversational.recall.prompt import dates_of
 from conversational.recall.trimming import trim
 from conversational.records import Recall
 
 logger = logging.getLogger("conversational")
-
-FORGET_TOOL = "forget_memory"
 
 _running: ContextVar[RunningTurn | None] = ContextVar("conversational_turn", default=None)
 
@@ -55,42 +68,85 @@ def blank_report() -> dict[str, Any]:
     return {"turn_id": None, "stored": False, "history": [], "relevant": [], "tokens": 0, "errors": []}
 
 
+@dataclass(frozen=True)
+class Opening:
+    """What storing a turn needs of its start. The nodes hand it from the first to the second."""
+
+    turn_id: str = field(default_factory=lambda: uuid4().hex)
+    branch: Branch | None = None
+    # One for each call that the memory's `recall` made of the built-in one. The first is the turn's own session's.
+    receipts: Sequence[RecallReceipt] = ()
+
+
 class RunningTurn:
     """A turn between its start and its end. A front end makes one, and then calls, in this order:
 
-    1. `recall`, once.
+    1. `check_thread` and `recall`, once each.
     2. `prompt` for each model call, or else it lays `injection` over the state itself.
     3. `messages.observe`, whenever the agent's messages may have changed.
     4. `store`, if the agent finishes.
 
-    `thread` is None without a checkpointer. `replaces` says that a node's write replaces the agent's whole list.
+    With memory off it recalls and stores nothing, and still keeps the thread in step with what has been erased.
+    `replaces` says that a node's write replaces the agent's whole list.
     """
 
     def __init__(
-        self, memory: Memory, options: Options, ids: Ids, start: Start, thread: Thread | None, *, replaces: bool = False
+        self, memory: Memory, admission: Admission, start: Start, thread: Thread, *, replaces: bool = False
     ) -> None:
-        self.memory, self.options, self.ids, self._start = memory, options, ids, start
+        self.memory, self._start, self._thread = memory, start, thread
+        self.ids, self.options = admission
         self.messages = TurnMessages(start.question, start.earlier, replaces=replaces, resumed=start.resumes)
-        self._paused = thread.marker if thread and start.resumes else None
-        self.context = TurnContext(
-            ids.session_id,
-            branch=next_branch(thread.marker, follows=start.follows) if thread else None,
-            moment=self._paused.moment if self._paused else None,
-            metadata=options.metadata,
-        )
+        self._paused = thread.marker if start.resumes else None
+        self._first_marker = self._marker_at_start()
+        self.opening = Opening(branch=self._first_marker.branch if self._first_marker else None)
+        self.guard = ThreadGuard(memory, self.ids, thread, self.opening.branch.root if self.opening.branch else None)
         self._is_inside_another = running_turn() is not None
+        self._asked: list[BaseMessage] = []
         self.recalled = Recall()
         self.injection = Injection()
         self.report = blank_report()
+        # Whether the turn has asked for something to be forgotten, which storing it would say again.
+        self.is_secret = False
+
+    def _marker_at_start(self) -> Marker | None:
+        last = self._thread.marker
+        if not self._thread.id or not self._thread.keeps_marker:
+            return None
+        if not self.options.enabled:
+            return replace(last or unbound_marker(self.ids), ids=self.ids)
+        branch = next_branch(last, follows=self._start.follows)
+        marker = self._paused or Marker(self.ids, branch, [])
+        return replace(marker, ids=self.ids, branch=branch, question=list(self._start.question), wordings=self.wordings)
+
+    @property
+    def wordings(self) -> list[str]:
+        return [digest_of_words(message) for message in self._start.question.values()]
+
+    def check_thread(self, *, began_earlier: bool = False) -> None:
+        """Find what the thread may no longer show. `began_earlier` says that the turn's marker is in it already."""
+        self.guard.open(self._start, *self._split(), began_earlier=began_earlier or self._start.resumes)
+        self.injection = Injection(revisions=self.guard.revisions)
 
     def recall(self, placement: Placement | None = None) -> None:
         """Ask the memory, and plan the injection. `placement` replaces the option, for an agent that needs another."""
-        placement = placement or self.options.placement
         earlier, asked = self._split()
         self._asked = list(asked.values())[:1]
-        question = [self._own_words(message) for message in asked.values()]
-        has_work_on_question = len(earlier) + len(question) < len(self._start.messages)
-        self.context.continues = has_work_on_question and not self._start.resumes
+        if self.options.enabled:
+            self._recall(placement or self.options.placement, earlier, asked)
+            self.guard.refresh()
+        self.injection = replace(self.injection, revisions=self.guard.revisions)
+        if self.guard.errors and self.options.fail_on_recall_error:
+            raise MemoryRecallError(f"The thread could not be checked against the memory. {self.guard.errors[0]}")
+        self._report_errors(self.guard.errors)
+        if self._paused and self.options.enabled:
+            has_changed = self._paused.digest != self.injection.digest
+            unsigned = self._start.messages.keys() - self._start.earlier if has_changed else self._paused.unsigned
+            self.injection = replace(self.injection, unsigned=sorted(unsigned))
+
+    def _recall(self, placement: Placement, earlier: Keyed, asked: Keyed) -> None:
+        has_work_on_question = len(earlier) + len(asked) < len(self._start.messages)
+        earlier = revised(earlier, self.guard.revisions)
+        question = [self._own_words(message) for message in revised(asked, self.guard.revisions).values()]
         trimmed: list[BaseMessage] = []
         arguments = self.options.for_recall()
         if self.options.trim_thread:
@@ -99,19 +155,31 @@ class RunningTurn:
             placement = "inline"  # With no message of the user's, a replayed window would end on the model's own turn.
         if placement == "inline":
             arguments["placement"] = placement
-        self.context.new_messages, self.context.has_trimmed = len(question), bool(trimmed)
-        recalled = self._ask("\n".join(map(text_of, question)), messages=[*earlier.values(), *question], **arguments)
+        request = RecallRequest(
+            new_messages=len(question),
+            continues=has_work_on_question and not self._start.resumes,
+            has_trimmed=bool(trimmed),
+            branch=self.opening.branch,
+            moment=self._paused.moment if self._paused else None,
+        )
+        with RECALL.asking(request) as receipts:
+            query = "\n".join(map(text_of, question))
+            recalled = self._ask(query, messages=[*earlier.values(), *question], **arguments)
+        if receipts := sorted(receipts, key=lambda receipt: receipt.session_id != self.ids.session_id):
+            self.opening = Opening(receipts[0].turn_id or self.opening.turn_id, receipts[0].branch, receipts)
 
         # An overridden `recall` may not heed `messages`, and knows nothing of dates.
         history = [message for message in recalled.history if message.id not in earlier]
         dates = recalled._dates or dates_of(Clock(self.options.zone).now())
         self.recalled = replace(recalled, history=history, _dates=dates)
-        self.injection = replace(Injection.plan(self.recalled, placement, earlier, self.context.older), trimmed=trimmed)
-        if self._paused:
-            has_changed = self._paused.digest != self.injection.digest
-            unsigned = self._start.messages.keys() - self._start.earlier if has_changed else self._paused.unsigned
-            self.injection = replace(self.injection, unsigned=sorted(unsigned))
+        older = {message_id for receipt in receipts for message_id in receipt.older}
+        self.injection = replace(Injection.plan(self.recalled, placement, earlier, older), trimmed=trimmed)
         self._fill_report(counts_tokens=placement != "none" or self.options.placement == "none")
+
+    def take_revisions(self) -> Revisions:
+        """For a front end that makes them in the agent's state, so that the model's view need not."""
+        revisions, self.injection = self.injection.revisions, replace(self.injection, revisions={})
+        return revisions
 
     def _split(self) -> tuple[Keyed, Keyed]:
         """The messages before the question, and the question. What follows it is the turn's own work."""
@@ -125,12 +193,8 @@ class RunningTurn:
         return earlier, question
 
     def _ask(self, query: str, **arguments: Any) -> Recall:
-        """Call the memory's `recall`, which also fills in its part of `self.context`."""
         try:
-            with self.context.active():
-                recalled = self.memory.recall(
-                    query, session_id=self.ids.session_id, user_id=self.ids.user_id, **arguments
-                )
+            recalled = self.memory.recall(query, session_id=self.ids.session_id, user_id=self.ids.user_id, **arguments)
         except (SessionOwnerError, EmbedderMismatchError):
             raise
         except Exception as error:  # A user's backend or service can raise anything.
@@ -153,38 +217,69 @@ class RunningTurn:
         self.report["tokens"] = recalled.tokens if counts_tokens else 0
         self.report["errors"] = list(recalled.errors)
 
-    def marker(self) -> Marker:
-        """What a checkpoint must keep for this turn to be resumed, or followed."""
-        assert self.context.branch is not None
-        question, unsigned = list(self._start.question), list(self.injection.unsigned)
-        return Marker(self.ids, self.context.branch, question, self.context.moment, self.injection.digest, unsigned)
+    def _report_errors(self, errors: Sequence[str]) -> None:
+        self.report["errors"] = self.report["errors"] + [item for item in errors if item not in self.report["errors"]]
+
+    def marker(self) -> Marker | None:
+        """What a checkpoint must keep for this turn to be resumed, or followed. None without a thread."""
+        if self._first_marker is None or self.opening.branch is None:
+            return None
+        marker = replace(self._first_marker, branch=self.opening.branch, seen=self.guard.seen)
+        if not self.recalled._dates:  # It has not recalled.
+            return marker
+        moments = [receipt.moment for receipt in self.opening.receipts]
+        if moments:
+            pins = [pin for moment in moments for pin in moment.pins]
+            marker = replace(marker, moment=Moment(moments[0].at, max(moment.last_seq for moment in moments), pins))
+        return replace(marker, digest=self.injection.digest, unsigned=list(self.injection.unsigned))
 
     def find_question(self, items: Sequence[Any]) -> int | None:
         return position_of([*list(self.messages.question.values())[:1], *self._asked], items)
 
     def prompt(self, messages: Sequence[BaseMessage], injection: Injection | None = None) -> list[Any]:
         """The agent's messages as the model is to get them."""
-        return [shown.item for shown in (injection or self.injection).apply(messages, self.find_question(messages))]
+        injection = injection or self.injection
+        own = injection.revise(messages)
+        return [shown.item for shown in injection.apply(own, self.find_question(own))]
 
     def store(self, *, finished: bool = True) -> None:
         """Commit the question, and the reply if the turn has `finished`."""
-        messages = [self._own_words(message) for message in self.messages.question.values()]
-        if len(self.context.question_ids) == len(messages):
-            known = zip(messages, self.context.question_ids, strict=True)
-            messages = [message.model_copy(update={"id": stored_id}) for message, stored_id in known]
-        if finished:
-            self.context.has_finished = True
-            messages += self.messages.reply(self.options.store_tool_messages)
-        # The context does not outlast an interrupt, but the tool's result does.
-        is_secret = self.context.skip_store or self.messages.has_result_of(FORGET_TOOL)
-        if not messages or not self.options.store or is_secret:
-            return
+        question = [self._own_words(message) for message in self.messages.question.values()]
+        known_ids = self.opening.receipts[0].question_ids if self.opening.receipts else []
+        if len(known_ids) == len(question):
+            question = [old.model_copy(update={"id": new}) for old, new in zip(question, known_ids, strict=True)]
+        reply = self.messages.reply(self.options.store_tool_messages) if finished else []
+        for receipt in self.opening.receipts if finished else ():
+            receipt.accept_attachments()
+        request = self._store_request(reply)
+        # `is_secret` does not outlast an interrupt, but the tool's result does.
+        is_secret = self.is_secret or self.messages.has_result_of(FORGET_TOOL)
+        receipts: list[StoreReceipt] = []
+        try:
+            if (question or reply) and self.options.enabled and self.options.store and not is_secret:
+                with STORE.asking(request) as receipts:
+                    self._add(question + reply)
+        finally:
+            self._conclude(request, receipts)
+
+    def _store_request(self, reply: Sequence[BaseMessage]) -> StoreRequest:
+        thread_ids = []
+        if self._thread.id or self._thread.is_inherited:
+            # An answer that was made from a tool's result stands for that.
+            last = next(reversed(self.messages.reply_keys), "")
+            keys = [*self.messages.question, *(message.id or last for message in reply)]
+            thread_ids = [key if has_id(key) else "" for key in keys]
+        turn_id, branch, receipts = self.opening.turn_id, self.opening.branch, self.opening.receipts
+        return StoreRequest(turn_id, branch, self.options.metadata, thread_ids, receipts, self.guard.sight())
+
+    def _add(self, messages: list[BaseMessage]) -> None:
         arguments: dict[str, Any] = {"session_id": self.ids.session_id, "user_id": self.ids.user_id}
         if self.options.metadata and "metadata" in inspect.signature(self.memory.add).parameters:
             arguments["metadata"] = self.options.metadata
         try:
-            with self.context.active():
-                stored = self.memory.add(messages, **arguments)
+            if self.guard.is_forgotten:
+                raise StorageError(TURN_LEFT_OUT)
+            stored = self.memory.add(messages, **arguments)
         except SessionOwnerError:
             raise
         except Exception as error:  # A user's backend or service can raise anything.
@@ -195,7 +290,16 @@ class RunningTurn:
             return
         turn_id = getattr(stored, "id", None)
         self.report |= {"stored": True, "turn_id": None if turn_id is None else str(turn_id)}
-        self.report["errors"] = [*self.report["errors"], *self.context.errors]
+
+    def _conclude(self, request: StoreRequest, receipts: Sequence[StoreReceipt]) -> None:
+        """The thread keeps a reply that the memory would not. If it may repeat what was erased, it is withdrawn."""
+        for receipt in receipts:
+            self.guard.note_stored(receipt.session_id, receipt.user_id)
+        if any(receipt.has_left_out_reply for receipt in receipts):
+            self._report_errors([REPLY_LEFT_OUT])
+        elif receipts or not self.guard.has_lost_any(request):
+            return
+        self.guard.withdraw([*self.messages.question, *self.messages.reply_keys])
 
     def _own_words(self, message: BaseMessage) -> BaseMessage:
         """An enclosing wrapper may have put its memories in front of the question."""
@@ -204,7 +308,7 @@ class RunningTurn:
     @contextmanager
     def entered(self) -> Iterator[None]:
         """Make this the turn that `current_recall` and the memory tools see."""
-        token = _running.set(self)
+        token = _running.set(self if self.options.enabled else running_turn())
         try:
             yield
         finally:

@@ -7,12 +7,14 @@ import json
 import re
 import threading
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from itertools import takewhile, zip_longest
 from typing import Any
 
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, RemoveMessage, SystemMessage, ToolMessage
 
 from conversational.messages import as_message, calls_of, text_of, whole_pairs, wording
+from conversational.recall.replay import without_quotations
 
 # Messages in order, each under its id or, lacking one, under a digest of its words.
 Keyed = dict[str, BaseMessage]
@@ -25,18 +27,44 @@ _ANSWER_ARGUMENTS = ("answer", "final_answer", "response", "reply")
 
 
 def keyed(items: Iterable[Any]) -> Keyed:
-    messages: Keyed = {}
+    return {key: message for key, message in with_keys(items) if message}
+
+
+def with_keys(items: Iterable[Any]) -> Iterator[tuple[str, BaseMessage | None]]:
+    """Each item's key, and the item as a message; or "" and None if it is not one."""
     seen: Counter[str] = Counter()
     for item in items:
         message = item if type(item) in (HumanMessage, AIMessage, ToolMessage) else as_message(item)
         if message is None or isinstance(message, RemoveMessage):
-            continue
-        if not (key := message.id):
-            digest = hashlib.sha256(ascii(wording(message)).encode()).hexdigest()[:16]
-            seen[digest] += 1
-            key = f"{_BY_TEXT}{digest}:{seen[digest]}"
-        messages[key] = message
-    return messages
+            yield "", None
+        elif message.id:
+            yield message.id, message
+        else:
+            seen[words := digest_of_words(message)] += 1
+            yield f"{_BY_TEXT}{words}:{seen[words]}", message
+
+
+def has_id(key: str) -> bool:
+    return not key.startswith(_BY_TEXT)
+
+
+def digest_of_words(message: BaseMessage) -> str:
+    return hashlib.sha256(ascii(wording(message)).encode()).hexdigest()[:16]
+
+
+def as_asked(keys: Sequence[str], wordings: Sequence[str], messages: Keyed) -> Keyed:
+    """The question that was asked under these keys, and with these digests of its words, if they are known.
+
+    A node may put a reminder under its id, and add it again after that.
+    """
+    order = list(messages)
+    question: Keyed = {}
+    for key, words in zip_longest(keys, wordings):
+        if key in messages:
+            run = takewhile(lambda later: _is_users(messages[later]), order[order.index(key) :])
+            found = next((other for other in run if words and digest_of_words(messages[other]) == words), key)
+            question[found] = messages[found]
+    return question
 
 
 def is_summary(message: BaseMessage) -> bool:
@@ -108,9 +136,14 @@ class TurnMessages:
                     after_question = True
                 elif not after_question:
                     self._earlier.add(key)
-                elif _is_agents(message) and (key not in self._earlier or (afresh and key.startswith(_BY_TEXT))):
+                elif _is_agents(message) and (key not in self._earlier or (afresh and not has_id(key))):
                     self._replies[key] = message
             self._present = now.keys()
+
+    @property
+    def reply_keys(self) -> list[str]:
+        with self._lock:
+            return list(self._replies)
 
     def has_result_of(self, tool: str) -> bool:
         with self._lock:
@@ -122,7 +155,9 @@ class TurnMessages:
     def _follow_question(self, now: Keyed, compacted: bool) -> None:
         followed: Keyed = {}
         for key, asked in self.question.items():
-            if key in now:
+            if key in now and (moved := self._moved(key, asked, now)):
+                followed[moved] = now[moved]
+            elif key in now:
                 followed[key] = now[key].model_copy(update={"id": asked.id}) if now[key].id != asked.id else now[key]
             elif key not in self._present or compacted:
                 followed[key] = asked
@@ -131,6 +166,13 @@ class TurnMessages:
             elif self._replaces:
                 followed[key] = asked
         self.question = followed
+
+    def _moved(self, key: str, asked: BaseMessage, now: Keyed) -> str | None:
+        """The key of a new message that has the question's words, now that its own id stands for others."""
+        if text_of(asked) in text_of(now[key]):
+            return None
+        fresh = (other for other in now if other not in self._present and other not in self._earlier)
+        return next((other for other in fresh if _is_users(now[other]) and text_of(asked) in text_of(now[other])), None)
 
     def _rebuilt(self, asked: BaseMessage, now: Keyed, taken: Keyed) -> str | None:
         """The key of the message that has taken a question's place, in the same words or rewritten."""
@@ -154,6 +196,7 @@ class TurnMessages:
         steps = [m for m in replies if (calls_of(m) or isinstance(m, ToolMessage)) and not _is_handoff(m)]
         if with_tools:
             steps = [message for message in whole_pairs(steps) if not _is_answer(message)]
+            steps = list(map(without_quotations, steps))
         else:
             steps = [_as_speech(message) for message in steps if calls_of(message) and text_of(message).strip()]
         return [*steps, answer] if answer else steps

@@ -38,13 +38,13 @@ def browse(scope: Scope, bounds: Bounds, page: slice) -> list[Hit]:
 
 
 def _listed(record: Record) -> Hit:
-    offset, metadata, _ = annotations_of(record)
+    annotations = annotations_of(record)
     return Hit(
         to_message(record),
         record.text,
-        at=at_offset(record.at, offset),
+        at=at_offset(record.at, annotations.offset),
         session_id=record.session_id,
         turn_id=record.turn_id,
-        metadata=dict(metadata or {}),
+        metadata=dict(annotations.metadata or {}),
         _seq=record.seq,
     )

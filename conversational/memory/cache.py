@@ -6,7 +6,7 @@ import threading
 import time
 from collections import OrderedDict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 
 from conversational.backends.base import Backend, atomic
@@ -51,6 +51,12 @@ class ScopeCache(ForkAware):
         with self.locked(entry.scope):
             entry.scope.refresh(log)
             yield entry.scope
+
+    def open_session(self, log: Backend, session_id: str, user_id: str | None) -> AbstractContextManager[Scope]:
+        """A scope that has this session: the one that a turn's recall has loaded, if it is still here."""
+        widest = ScopeKey.widest(session_id, user_id)
+        scope = self.cached(widest)
+        return self.open(log, widest if scope and session_id in scope.summaries else ScopeKey(session_id, None))
 
     @contextmanager
     def open_for_turn(self, log: Backend, key: ScopeKey, session_id: str, user_id: str | None) -> Iterator[Scope]:

@@ -11,7 +11,9 @@ from conversational.backends.base import Backend, atomic, delete_pins_of
 from conversational.errors import InvalidInputError
 from conversational.inputs import UNSET, as_timestamp, filter_id
 from conversational.memory.cache import ScopeCache, owner_of
+from conversational.memory.ledger import Erasure, Ledger, digest, id_in_thread
 from conversational.memory.notes.rows import erase_note, erase_notes
+from conversational.memory.receipts import ERASE, ErasureReceipt
 from conversational.memory.retriever import Retriever
 from conversational.memory.scope import ScopeKey
 from conversational.messages import annotations_of
@@ -92,8 +94,9 @@ class Filter:
 
 
 class Eraser:
-    """Each erasure selects and deletes in one transaction, with the notes made from what goes. Then it takes the same
-    out of this process's caches, its queue and its index, and lastly out of the storage's journal.
+    """Each erasure selects and deletes in one transaction, with the notes made from what goes, and enters the ids in
+    the ledger for threads to follow. Then it takes the same out of this process's caches, its queue and its index, and
+    lastly out of the storage's journal.
     """
 
     def __init__(self, log: Backend, scopes: ScopeCache, retriever: Retriever) -> None:
@@ -144,7 +147,7 @@ class Eraser:
         with self._scopes.open(self._log, ScopeKey(session_id, None)) as scope:
             oldest = oldest_turns(scope.sessions.get(session_id, []), limit)
         if oldest:
-            self._erase(user_id, session_id, lambda: [Selection(session_id, user_id, oldest)])
+            self._erase(user_id, session_id, lambda: [Selection(session_id, user_id, oldest)], is_asked=False)
 
     def replace(self, session_id: str, user_id: str | None, message_id: str, edit: Callable[[Record], Record]) -> None:
         """Put `edit`'s result in a message's place. The old text goes as if it had been forgotten."""
@@ -156,6 +159,7 @@ class Eraser:
             if old is None or (user_id and owner != user_id):
                 raise InvalidInputError("That session has no such message. browse() lists its messages and their ids.")
             log.replace_record(new := edit(old))
+            self._enter(Selection(session_id, owner, [old]))
             erase_notes(log, owner, {session_id: [old.seq]})
         self._let_go([Selection(session_id, owner, [old])])
         self._retriever.edited(new, owner)
@@ -163,24 +167,43 @@ class Eraser:
         log.scrub()
 
     def _erase(
-        self, user_id: str | None, session_id: str | None, select: Callable[[], list[Selection]], *, pins: bool = False
+        self,
+        user_id: str | None,
+        session_id: str | None,
+        select: Callable[[], list[Selection]],
+        *,
+        pins: bool = False,
+        is_asked: bool = True,
     ) -> int:
+        """What `max_messages` trims was not asked to be forgotten, so threads go on showing it."""
         log, count, had_notes = self._log, 0, False
+        receipts = []
         with atomic(log, user_id, session_id):
             if selected := select():
                 seqs = {selection.session_id: [record.seq for record in selection.records] for selection in selected}
                 had_notes = erase_notes(log, user_id, seqs)
+                receipts = [self._enter(selection) for selection in selected if is_asked]
                 count = log.delete(
                     {item.session_id: None if item.whole else seqs[item.session_id] for item in selected}
                 )
             if pins and user_id:
                 delete_pins_of(log, user_id)
+        for receipt in receipts:
+            ERASE.give(receipt)
         if pins:
             self._scopes.evict(ScopeKey(None, user_id))
         self._let_go(selected)
         if had_notes:
             self._retriever.renote(ScopeKey.widest(session_id, user_id))
         return count
+
+    def _enter(self, selection: Selection) -> ErasureReceipt:
+        ledger, records = Ledger(self._log), selection.records
+        digests = {digest(name) for record in records for name in (record.id, id_in_thread(record))}
+        if ledger.may_have_threads(selection.session_id, records):
+            ledger.record(selection.session_id, Erasure(digests, selection.whole))
+        roots = {record.branch.partition(":")[0] for record in records if record.branch}
+        return ErasureReceipt(selection.session_id, selection.whole, digests, roots)
 
     def _let_go(self, selected: Sequence[Selection]) -> None:
         by_scope: dict[ScopeKey, list[Record]] = {}

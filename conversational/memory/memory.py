@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from datetime import date, datetime
 from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn, Self
-from uuid import UUID, uuid4
+from uuid import UUID
 
 from langchain_core.messages import BaseMessage
 
@@ -21,11 +21,12 @@ from conversational.inputs import UNSET, as_count, as_id, as_timestamp, filter_i
 from conversational.memory import browsing, pinning, recalling, storing, transfer
 from conversational.memory.cache import ScopeCache, owner_of
 from conversational.memory.erasure import Eraser, Filter
+from conversational.memory.ledger import Ledger
 from conversational.memory.notes.notebook import Notebook
 from conversational.memory.progress import Progress
+from conversational.memory.receipts import STORE, StoreRequest
 from conversational.memory.retriever import ProfileOnlyRetriever, Retriever
 from conversational.memory.scope import ScopeKey
-from conversational.memory.turn_context import active_metadata, context_of
 from conversational.messages import Annotations, as_messages, to_message, to_record, with_text
 from conversational.metadata import as_metadata
 from conversational.options import Options
@@ -68,13 +69,17 @@ class Memory:
         """Store one turn, atomically and durably. A message whose id the session already has is not stored again."""
         session, user = as_id(session_id, "session_id"), optional_id(user_id, "user_id")
         when = round(time.time(), 6) if at is None else as_timestamp(at, "at")
-        annotations = Annotations(offset_of(at), as_metadata(active_metadata() if metadata is None else metadata))
-        context = context_of(session)
-        turn_id, branch = (context.turn_id, str(context.branch or "")) if context else (uuid4().hex, "")
+        request = STORE.request()
+        turn = request or StoreRequest()
+        annotations = Annotations(offset_of(at), as_metadata(turn.metadata if metadata is None else metadata))
+        turn_id, branch = turn.turn_id, str(turn.branch or "")
         records = [to_record(message, session, turn_id, when, branch, annotations) for message in as_messages(messages)]
         if not records:
             raise InvalidInputError("messages is empty. Pass at least one message.")
-        stored = storing.append(self._log, self._scopes, user, records, context, trims=self._max_messages is not None)
+        if request:
+            stored = storing.append_turn(self._log, self._scopes, user, records, request)
+        else:
+            stored = storing.append(self._log, user, records)
         self._after_storing(stored, user)
         if not stored:
             earlier = (record for record in self._log.read(session) if record.id == records[-1].id)
@@ -92,10 +97,10 @@ class Memory:
         session, user = as_id(session_id, "session_id"), optional_id(user_id, "user_id")
         if not chosen.enabled:
             return Recall()
-        wanted = optional_id(explain, "explain")
         return recalling.recall(
-            self._log, self._scopes, self._retriever, query, session, user, messages, chosen, wanted
-        )
+            self._log, self._scopes, self._retriever, query, session, user, messages, chosen,
+            explain=optional_id(explain, "explain"), is_trimmed=self._max_messages is not None,
+        )  # fmt: skip
 
     def search(
         self,
@@ -312,6 +317,15 @@ class Memory:
     def _eraser(self) -> Eraser:
         return Eraser(self._log, self._scopes, self._retriever)
 
+    @property
+    def _ledger(self) -> Ledger | None:
+        """None for a hosted memory, which has no log."""
+        return None if self._backend is None else Ledger(self._backend)
+
+    def _records(self, session_id: str, user_id: str | None) -> list[Record]:
+        with self._scopes.open_session(self._log, session_id, user_id) as scope:
+            return list(scope.sessions.get(session_id, ()))
+
     def _ids(self, session_id: Id | None, user_id: Id | None) -> tuple[str | None, str | None]:
         """One scope, or a session together with a user who may use it."""
         session, user = optional_id(session_id, "session_id"), optional_id(user_id, "user_id")
@@ -326,7 +340,7 @@ class Memory:
     ) -> int:
         def append(user: str | None, records: Sequence[Record]) -> list[Record]:
             self._retriever.keep_pace()
-            stored = storing.append(self._log, self._scopes, user, records)
+            stored = storing.append(self._log, user, records)
             self._after_storing(stored, user, imported=True)
             return stored
 

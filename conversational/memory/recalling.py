@@ -15,16 +15,17 @@ from conversational.display import counted
 from conversational.errors import NOT_READABLE, MemoryRecallError, failures
 from conversational.memory.cache import ScopeCache
 from conversational.memory.pinning import pins_for
+from conversational.memory.receipts import RECALL, Moment, RecallReceipt, RecallRequest, Seen
 from conversational.memory.retriever import Request, Retriever
 from conversational.memory.scope import Scope, ScopeKey
-from conversational.memory.turn_context import Moment, Seen, TurnContext, context_of
 from conversational.messages import annotations_of, to_message
 from conversational.options import Options
 from conversational.recall import replay
+from conversational.recall.branches import Branch
 from conversational.recall.budget import OVER_BUDGET, Retrieved, fit
 from conversational.recall.prompt import dates_of
 from conversational.recall.window import Supplied, Window, recent_window
-from conversational.records import Dropped, Hit, Recall, Record
+from conversational.records import Dates, Dropped, Hit, Recall, Record
 
 # Links to images and files are often signed, and expire.
 _LINK_SECONDS = 3600
@@ -39,46 +40,71 @@ def recall(
     user_id: str | None,
     messages: Sequence[BaseMessage],
     options: Options,
-    explain: str | None = None,
+    *,
+    explain: str | None,
+    is_trimmed: bool,
 ) -> Recall:
-    context = context_of(session_id) or TurnContext(session_id)
-    moment = context.moment
+    turn = RECALL.request() or RecallRequest()
     request = Request(
         query, options.long_term_messages, options.min_similarity, options.profile_tokens, options.zone,
-        now=moment.at if moment else time.time(), explain=explain, wants_summary=context.has_trimmed,
+        now=turn.moment.at if turn.moment else time.time(), explain=explain, wants_summary=turn.has_trimmed,
     )  # fmt: skip
     search = retriever.start(request)  # The query is embedded while all that follows is done.
-    supplied = Supplied(messages, session_id, context.new_messages, continues=context.continues)
+    supplied = Supplied(messages, session_id, turn.new_messages, continues=turn.continues)
     key = ScopeKey.widest(session_id, user_id if search else None)
-    with scopes.open_for_turn(log, key, session_id, user_id) as scope:
-        hidden = _out_of_view(scope, context)
-        window = _window(scope, context, supplied, hidden, options, request.now)
-        clock = Clock(options.zone, scope.latest_offset, request.now)
-        context.had_session, context.revision = session_id in scope.summaries, scope.revision
-        context.shown = {}
-        _note_shown(scope, context, window.records)
-        errors = [f"{NOT_READABLE} {counted(len(scope.unreadable), 'message')} left out."] if scope.unreadable else []
-        if search:
-            search.prepare(scope, hidden | scope.outside(options.where), window, supplied)
-        last_seq = scope.last_seq
-    pins = [pin for pin in pins_for(log, session_id, user_id) if not moment or _digest(pin.key) in moment.pins]
-    context.moment = moment or Moment(request.now, last_seq, [_digest(pin.key) for pin in pins])
-    days = [clock.local(r.at, annotations_of(r).offset).date() for r in reversed(window.records) if r.role != "tool"]
-    dates, retrieved = dates_of(clock.now(), days), Retrieved()
 
+    def hidden() -> set[int]:
+        return _out_of_view(scope, session_id, branch, turn.moment)
+
+    def read_window() -> Window:
+        window = _window(scope, turn, supplied, hidden(), options, request.now, replayed)
+        if search:
+            search.prepare(scope, lambda: hidden() | scope.outside(options.where), window, supplied)
+        return window
+
+    replayed: set[int] = set()
+    with scopes.open_for_turn(log, key, session_id, user_id) as scope:
+        branch = turn.branch and scope.lineage.placed(session_id, turn.branch)
+        had_session, revision, removals = session_id in scope.summaries, scope.revision, scope.removals
+        last_seq = scope.last_seq
+        if turn.new_messages is not None:
+            unfinished = scope.replayed.pop(session_id, set())
+            scope.refused |= set() if turn.moment else unfinished
+        window = read_window()
     if search:
         search.wait(for_turn=True)
+
+    pins = [
+        pin for pin in pins_for(log, session_id, user_id) if not turn.moment or _digest(pin.key) in turn.moment.pins
+    ]
     with scopes.locked(scope):
         if search:
-            retrieved, errors = search.for_turn(), errors + search.errors
+            scope.refresh(log)  # Another process may have erased something meanwhile.
+        if scope.removals != removals:
+            window = read_window()
+        if replayed:
+            scope.replayed[session_id] = replayed
+        errors = [f"{NOT_READABLE} {counted(len(scope.unreadable), 'message')} left out."] if scope.unreadable else []
+        retrieved = search.for_turn() if search else Retrieved()
+        errors += search.errors if search else []
         retrieved.dropped[:0] = [Dropped(record.id, OVER_BUDGET, record.text[:200]) for record in window.overflow]
-        inline = options.placement == "inline"
+        dates, inline = (
+            _dates(window, Clock(options.zone, scope.latest_offset, request.now)),
+            options.placement == "inline",
+        )
         result = fit(pins, window.turns, retrieved, dates, options.max_context_tokens, options.profile_tokens, inline)
-        _note_shown(scope, context, _records_of(scope, [*result.relevant, *result.profile]))
+        shown = _as_seen(scope, [*window.records, *_records_of(scope, [*result.relevant, *result.profile])])
         if explain is not None:
-            result = replace(result, dropped=[_explanation(scope, explain, result, window, hidden, options)])
+            result = replace(result, dropped=[_explanation(scope, explain, result, window, hidden(), options)])
     if failures(errors) and options.fail_on_recall_error:
         raise MemoryRecallError(" ".join(errors))
+    moment = turn.moment or Moment(request.now, last_seq, [_digest(pin.key) for pin in pins])
+    RECALL.give(
+        RecallReceipt(
+            log, session_id, user_id, moment, branch, window.older, window.question_ids, _unanswered_turn(window),
+            shown, revision, had_session, is_trimmed, accept_attachments=replayed.clear,
+        )
+    )  # fmt: skip
     return replace(result, errors=errors)
 
 
@@ -86,43 +112,49 @@ def _digest(key: str) -> str:
     return hashlib.sha256(key.encode()).hexdigest()[:8]
 
 
-def _out_of_view(scope: Scope, context: TurnContext) -> set[int]:
+def _dates(window: Window, clock: Clock) -> Dates:
+    days = [clock.local(r.at, annotations_of(r).offset).date() for r in reversed(window.records) if r.role != "tool"]
+    return dates_of(clock.now(), days)
+
+
+def _out_of_view(scope: Scope, session_id: str, branch: Branch | None, moment: Moment | None) -> set[int]:
     """The `seq`s of abandoned branches, and for a resumed turn those stored since it began."""
-    if context.branch:
-        context.branch = scope.lineage.placed(context.session_id, context.branch)
-    hidden = scope.lineage.abandoned(context.session_id, context.branch)
-    if context.moment and context.moment.last_seq < scope.last_seq:
-        hidden.update(record.seq for record in scope.records() if record.seq > context.moment.last_seq)
+    hidden = scope.lineage.abandoned(session_id, branch)
+    if moment and moment.last_seq < scope.last_seq:
+        hidden.update(record.seq for record in scope.records() if record.seq > moment.last_seq)
     return hidden
 
 
 def _window(
-    scope: Scope, context: TurnContext, supplied: Supplied, hidden: set[int], options: Options, now: float
+    scope: Scope,
+    turn: RecallRequest,
+    supplied: Supplied,
+    hidden: set[int],
+    options: Options,
+    now: float,
+    replayed: set[int],
 ) -> Window:
-    session_id, is_turn = context.session_id, context.new_messages is not None
-    last_turn, last_replayed = scope.replayed.get(session_id, (None, set()))
-    if is_turn and last_turn and not last_turn.has_finished and not context.moment:
-        scope.refused |= last_replayed
-    replayed: set[int] = set()
+    """`replayed` gets the `seq`s of the records whose attachments a turn is shown."""
 
     def to_replay(record: Record) -> BaseMessage:
-        message = to_message(record)
-        if not is_turn or not (attachments := replay.attachments_of(message)):
+        message = replay.without_quotations(to_message(record))
+        if turn.new_messages is None or not (attachments := replay.attachments_of(message)):
             return message
         if record.seq in scope.refused or (now - record.at > _LINK_SECONDS and any(map(replay.is_link, attachments))):
             return replay.without_attachments(message)
         replayed.add(record.seq)
         return message
 
-    records, by_id = scope.sessions.get(session_id, []), scope.by_id.get(session_id, {})
+    records, by_id = scope.sessions.get(supplied.session_id, []), scope.by_id.get(supplied.session_id, {})
     count, budget = options.short_term_messages, options.max_context_tokens
-    window = recent_window(records, by_id, count, budget, hidden, supplied, to_replay)
-    if is_turn and (replayed or last_turn):
-        scope.replayed[session_id] = (context, replayed)
-    context.older, context.question_ids = window.older, window.question_ids
-    if window.question_ids and all(record.role == "user" for record in window.last_turn):
-        context.turn_id = window.last_turn[0].turn_id if window.last_turn else context.turn_id
-    return window
+    return recent_window(records, by_id, count, budget, hidden, supplied, to_replay)
+
+
+def _unanswered_turn(window: Window) -> str | None:
+    """The id of the turn that an earlier attempt at this question began."""
+    if window.question_ids and window.last_turn and all(record.role == "user" for record in window.last_turn):
+        return window.last_turn[0].turn_id
+    return None
 
 
 def _records_of(scope: Scope, hits: Sequence[Hit]) -> list[Record]:
@@ -132,13 +164,14 @@ def _records_of(scope: Scope, hits: Sequence[Hit]) -> list[Record]:
     return [record for place in places if (record := scope.find(*place))]
 
 
-def _note_shown(scope: Scope, context: TurnContext, records: Sequence[Record]) -> None:
-    assert context.shown is not None
+def _as_seen(scope: Scope, records: Sequence[Record]) -> dict[str, Seen]:
+    shown: dict[str, Seen] = {}
     for record in records:
-        if (name := record.session_id) not in context.shown:
+        if (name := record.session_id) not in shown:
             held = scope.sessions[name]
-            context.shown[name] = Seen(len(held), held[-1].seq, scope.summaries[name].edits, {})
-        context.shown[name].texts[record.seq] = hash(record.text)
+            shown[name] = Seen(len(held), held[-1].seq, scope.summaries[name].edits, {})
+        shown[name].texts[record.seq] = hash(record.text)
+    return shown
 
 
 def _explanation(

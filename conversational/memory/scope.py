@@ -6,16 +6,13 @@ import bisect
 import logging
 import threading
 from collections.abc import Collection, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from conversational.backends.base import Backend, Revision, changes_of
 from conversational.messages import annotations_of, readable
 from conversational.metadata import Metadata, Where, matches
 from conversational.recall.branches import Lineage
 from conversational.records import UNREADABLE, Record, Session
-
-if TYPE_CHECKING:
-    from conversational.memory.turn_context import TurnContext
 
 logger = logging.getLogger("conversational")
 
@@ -57,15 +54,17 @@ class Scope:
         self.sessions: dict[str, list[Record]] = {}
         self.by_id: dict[str, dict[str, Record]] = {}
         self.lineage = Lineage()
+        # How often records have come or gone, and how often they have gone.
+        self.version = self.removals = 0
         # The highest `seq` that has been held, and those of the records that could not be read.
         self.last_seq = 0
         self.unreadable: set[int] = set()
         # Each session's stored notes, as the backend has them; and what has been made of them since they changed.
         self.note_rows: dict[str, dict[str, str]] = {}
         self.notebook: Any = None
-        # For each session, its latest turn that replayed attachments, with their records. If that turn never
-        # finishes, a provider may have refused them, and they are not replayed again.
-        self.replayed: dict[str, tuple[TurnContext, set[int]]] = {}
+        # For each session, the records whose attachments its latest turn replayed, until that turn finishes. If it
+        # never does, a provider may have refused them, and they are not replayed again.
+        self.replayed: dict[str, set[int]] = {}
         self.refused: set[int] = set()
         # Reading history needs no index, so it is attached by the first search.
         self.index: ScopeIndex | None = None
@@ -176,6 +175,7 @@ class Scope:
                     "Stored message number %d cannot be read, and is left out. Restore a backup.", record.seq
                 )
         self.lineage.add(records)
+        self.version += 1
         self.last_seq = max(self.last_seq, records[-1].seq)
         self._latest = max([*records, self._latest or records[0]], key=_time)
         self._record_bytes += _weight(records)
@@ -191,6 +191,8 @@ class Scope:
     def _remove(self, records: Sequence[Record]) -> None:
         if not records:
             return
+        self.version += 1
+        self.removals += 1
         seqs = {record.seq for record in records}
         for record in records:
             del self.by_id[record.session_id][record.id]

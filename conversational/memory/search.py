@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -52,7 +52,7 @@ class _QueryVector(NamedTuple):
 
 @dataclass
 class _Reading:
-    """The query, read against one version of the scope's corpus. `hidden` marks the rows that may not come back."""
+    """The query, read against one version of the scope. `hidden` marks the rows that may not come back."""
 
     version: int
     query: Query
@@ -91,9 +91,13 @@ class Search:
         space = self._vectorizer.spaces.require(len(vector))
         return _QueryVector(vector, space, self._vectorizer.calibration.scale(space))
 
-    def prepare(self, scope: Scope, excluded: set[int], window: Window, supplied: Supplied) -> None:
-        """`excluded` are the `seq`s that may not come back, besides those in the window or supplied by the caller."""
-        self._scope, self._excluded, self._window, self._supplied = scope, excluded, window, supplied
+    def prepare(self, scope: Scope, exclude: Callable[[], set[int]], window: Window, supplied: Supplied) -> None:
+        """`exclude` gives the `seq`s that may not come back, besides those in the window or supplied by the caller.
+
+        It is asked again whenever the scope has changed.
+        """
+        self._scope, self._exclude, self._window, self._supplied = scope, exclude, window, supplied
+        self._reading = None
         if not (self._request.limit and self._text) and not self._request.profile_tokens:
             return
         if scope.index is None:
@@ -156,13 +160,13 @@ class Search:
     def _read(self) -> _Reading | None:
         """None if no message may come back. It is read again if another thread has changed the scope meanwhile."""
         corpus = self._index.corpus
-        if self._reading and self._reading.version == corpus.version:
+        if self._reading and self._reading.version == self._scope.version:
             return self._reading
-        self._reading = None
+        self._reading, self._excluded = None, self._exclude()
         if len(corpus) and not (hidden := self._hidden()).all():
             clock = Clock(self._request.zone, self._scope.latest_offset, self._request.now)
             query = read_query(self._text, corpus, clock, self._window.last_turn)
-            self._reading = _Reading(corpus.version, query, hidden, WordSignals(corpus, query, hidden))
+            self._reading = _Reading(self._scope.version, query, hidden, WordSignals(corpus, query, hidden))
         return self._reading
 
     def _hidden(self) -> NDArray[np.bool_]:

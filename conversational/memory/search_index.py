@@ -59,6 +59,8 @@ class SearchIndex:
             self.pending.pop(seq, None)
         if self._matrix:
             self._matrix.remove(seqs)
+        if self._vectorizer:
+            self._vectorizer.spaces.discard(seqs)
         if self._vectorizer and self._indexed is not None:
             self._vectorizer.forget(self._indexed.intersection(seqs))  # Another process may have deleted them.
             self._indexed.difference_update(seqs)

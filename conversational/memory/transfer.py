@@ -10,7 +10,7 @@ from dataclasses import replace
 from itertools import chain, groupby
 from uuid import uuid4
 
-from conversational.backends.base import Backend, atomic
+from conversational.backends.base import LEDGER_USER, Backend, atomic
 from conversational.errors import InvalidInputError, SessionIdRequiredError, SessionOwnerError
 from conversational.memory import pinning
 from conversational.memory.erasure import oldest_turns
@@ -60,7 +60,7 @@ def entries_of(log: Backend, session_id: str | None, user_id: str | None) -> Ite
                 yield record
         yield from sorted(log.pins(session_id=session.session_id), key=lambda pin: pin.key)
     if session_id is None:
-        pins = [pin for pin in log.pins(user_id=user_id) if pin.user_id]
+        pins = [pin for pin in log.pins(user_id=user_id) if pin.user_id and not pin.user_id.startswith(LEDGER_USER)]
         yield from sorted(pins, key=lambda pin: (pin.user_id, pin.key))
     yield from export_notes(log, sessions)
 

@@ -84,6 +84,7 @@ class VectorMemory(Memory):
                 raise
             storage = log if isinstance(log, VectorStorage) else InProcessVectors(max(self._cache_bytes, 64 << 20))
             vectorizer = Vectorizer(
+                log,
                 storage,
                 model,
                 outside,
@@ -152,9 +153,10 @@ class VectorMemory(Memory):
         else:
             opening = self._scopes.open(self._log, key)
         with opening as scope:
-            search.prepare(scope, scope.lineage.abandoned() | scope.outside(*bounds), Window(), Supplied())
+            search.prepare(scope, lambda: scope.lineage.abandoned() | scope.outside(*bounds), Window(), Supplied())
         search.wait(for_turn=False)
         with self._scopes.locked(scope):
+            scope.refresh(self._log)  # Another process may have erased something meanwhile.
             yield search
 
 

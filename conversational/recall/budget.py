@@ -12,6 +12,7 @@ from langchain_core.messages import AIMessage, BaseMessage, HumanMessage
 
 from conversational.messages import text_of
 from conversational.recall import prompt, replay
+from conversational.recall.passages import HITS_TITLE
 from conversational.recall.tokens import count_tokens, shorten
 from conversational.records import Dates, Dropped, Hit, Hits, Pin, Recall
 
@@ -145,14 +146,14 @@ class _Budget:
         return []
 
     def hit(self, hit: Hit, cost: int, *, shrink: bool) -> list[Hit]:
-        if self.pay(prompt.HITS_TITLE, cost):
+        if self.pay(HITS_TITLE, cost):
             return [hit]
         if shrink:
             label = _hit_cost(replace(hit, excerpt=" ", partner=None))
-            room = int(self.left) - self.opening(prompt.HITS_TITLE) - label
+            room = int(self.left) - self.opening(HITS_TITLE) - label
             for tokens in (room, room * 3 // 4) if room >= _LEAST_EXCERPT else ():  # Quoting can add some.
                 short = replace(hit, excerpt=shorten(hit.excerpt, tokens), partner=None)
-                if self.pay(prompt.HITS_TITLE, _hit_cost(short)):
+                if self.pay(HITS_TITLE, _hit_cost(short)):
                     self.dropped.append(Dropped(hit.message.id or "", _SHORTENED, hit.excerpt[:200]))
                     return [short]
         self.dropped.append(Dropped(hit.message.id or "", OVER_BUDGET, hit.excerpt[:200]))
@@ -255,7 +256,7 @@ def fit(
 
     priced = [(hit, _hit_cost(hit)) for hit in retrieved.hits]
     others = sum(map(_fixed_cost, turns)) + sum(cost for _, cost in priced)
-    others += budget.opening(prompt.HITS_TITLE) if priced else 0
+    others += budget.opening(HITS_TITLE) if priced else 0
     if dates.window:
         others += count_tokens(dates.window) + 1 if priced else budget.opening(dates.window)
     sizes = [_size(message, budget.total) for turn in turns for message in turn]

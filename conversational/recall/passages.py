@@ -8,6 +8,9 @@ from conversational.records import Record
 
 Span = tuple[int, int]
 
+# It heads the hits in a prompt, and so also the result of `search_memory`.
+HITS_TITLE = "Earlier messages, oldest first:"
+
 # Stored vectors are one per passage, so a change here needs a new `memory.embedding.identity.LAYOUT`.
 PASSAGE_BYTES = 900
 _BREAKS = ("\n\n", "\n", ". ", "? ", "! ", "。", "; ", ", ", " ")
@@ -44,5 +47,11 @@ def is_whole_text(record: Record, spans: Sequence[Span]) -> bool:
     return len(spans) == 1 and spans[0][1] - spans[0][0] == len(record.text.strip())
 
 
+def is_search_result(role: str, text: str) -> bool:
+    return role == "tool" and text.startswith(f"{HITS_TITLE}\n- ")
+
+
 def is_searchable(record: Record) -> bool:
+    if is_search_result(record.role, record.text):
+        return False
     return record.role in ("user", "assistant", "tool") and bool(record.text) and not record.text.isspace()

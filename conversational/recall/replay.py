@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import binascii
+import hashlib
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -13,8 +14,10 @@ from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, ToolMe
 
 from conversational.inputs import storable
 from conversational.messages import is_text, text_of, whole_pairs
+from conversational.recall.passages import is_search_result
 
 NO_QUESTION, NO_REPLY, ATTACHMENT = "(no message)", "(no reply)", "[attachment]"
+NO_QUOTATIONS = "(These results are no longer shown. Search again if you need them.)"
 PLAIN_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 
 _THINKING = ("thinking", "redacted_thinking", "reasoning_content")
@@ -23,7 +26,7 @@ _THINKING = ("thinking", "redacted_thinking", "reasoning_content")
 def replayed(history: Sequence[BaseMessage], next_is_user: bool = True) -> list[BaseMessage]:
     """Copies from a user message on, alternating, with no provider's ids, cache marks or reasoning."""
     messages: list[BaseMessage] = []
-    for original in whole_pairs(history):
+    for original in _with_own_call_ids(whole_pairs(history)):
         message = _plain_copy(original)
         if not message.content and not getattr(message, "tool_calls", None):
             continue
@@ -37,6 +40,33 @@ def replayed(history: Sequence[BaseMessage], next_is_user: bool = True) -> list[
     if messages and next_is_user and not isinstance(messages[-1], AIMessage):
         messages.append(AIMessage(NO_REPLY))
     return messages
+
+
+def _with_own_call_ids(pairs: Sequence[BaseMessage]) -> Iterator[BaseMessage]:
+    """Some servers give each reply's calls the same ids, and providers refuse an id twice, the running turn's too."""
+    waiting: list[str] = []
+    for position, message in enumerate(pairs):
+        if isinstance(message, AIMessage) and message.tool_calls:
+            # Nine letters and digits, which is all that Mistral takes. A stored message gets the same on each turn.
+            seeds = [ascii((message.id or position, number)) for number in range(len(message.tool_calls))]
+            waiting = [hashlib.sha256(seed.encode()).hexdigest()[:9] for seed in seeds]
+            calls = [{**call, "id": new} for call, new in zip(message.tool_calls, waiting, strict=True)]
+            message = message.model_copy(update={"tool_calls": calls})
+        elif isinstance(message, ToolMessage):
+            message = message.model_copy(update={"tool_call_id": waiting.pop(0)})
+        yield message
+
+
+def without_quotations(message: BaseMessage) -> BaseMessage:
+    """Empty a result of `search_memory`, whose copies of other messages would outlast them. Others are as they were."""
+    if isinstance(message, ToolMessage) and is_search_result("tool", text_of(message)):
+        return message.model_copy(update={"content": NO_QUOTATIONS, "artifact": None})
+    return message
+
+
+def chains_responses(message: BaseMessage) -> bool:
+    """With OpenAI's `use_previous_response_id`, nothing before such a reply is sent."""
+    return str(message.response_metadata.get("id")).startswith("resp_")
 
 
 def attachments_of(message: BaseMessage) -> list[dict[str, Any]]:

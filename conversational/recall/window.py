@@ -42,7 +42,7 @@ class Supplied:
         continues: bool = False,
     ) -> None:
         self.session_id, self.continues = session_id, continues
-        new = len(messages) - (new_messages or 0)
+        new = max(0, len(messages) - (new_messages or 0))
         while new_messages is None and new and isinstance(messages[new - 1], HumanMessage):
             new -= 1
         self.earlier_ids = {message.id for message in messages[:new] if message.id}

@@ -21,7 +21,7 @@ from conversational.records import Pin, Record
 from conversational.textfiles import File, is_open_database
 
 FORMAT = "conversational"
-VERSION = 2
+VERSION = 3
 
 
 class Owner(NamedTuple):

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, RemoveMessage
 from langchain_core.runnables import Runnable, RunnableConfig
 from langgraph.graph import END, START, StateGraph
+from langgraph.graph.message import REMOVE_ALL_MESSAGES
 from langgraph.pregel import Pregel
 from langgraph.pregel.protocol import PregelProtocol
 
@@ -23,6 +24,9 @@ from conversational.options import Options, Placement
 
 logger = logging.getLogger("conversational")
 
+_MERGING = [("1", "a"), ("2", "b"), ("1", "c"), ("2", None)]
+_CLEARING = [("1", "a"), (REMOVE_ALL_MESSAGES, None), ("2", "b")]
+
 
 class Adapter:
     """Reads and writes an agent's list of messages: under `messages`, or as its whole state."""
@@ -35,8 +39,11 @@ class Adapter:
         self.graph, self.source, self.is_callable = graph, source, graph is not source
         self.is_entrypoint = private.is_entrypoint(graph)
         # Whether a write to the list replaces and removes messages by their ids, and whether it replaces them all.
-        self.merges = self.is_callable or _merges_by_id(graph.channels.get(self.key, graph.channels.get(ROOT)))
+        channel = graph.channels.get(self.key, graph.channels.get(ROOT))
+        self.merges = self.is_callable or _ends_with(channel, _MERGING, [("1", "c")])
         self.replaces = self.is_entrypoint or not private.replacing_keys(graph).isdisjoint((self.key, ROOT))
+        # Whether a write under `key` can start the list afresh.
+        self.clears = self.is_callable or (self.key in graph.channels and _ends_with(channel, _CLEARING, [("2", "b")]))
         self.channels = [name for name in (*self._keys(), ROOT, START, END, PREVIOUS) if name in graph.channels]
 
     @property
@@ -125,7 +132,7 @@ class KeyedAdapter(Adapter):
         self._input_key, self._output_key, self.key = options.input_key, options.output_key, options.history_key or ""
         super().__init__(graph, source)
         self.text_key = options.input_key
-        self.merges, self.replaces = False, True
+        self.merges, self.replaces, self.clears = False, True, False
         if self.placement(options.placement) != options.placement and not self.key and options.placement != "user":
             logger.warning(
                 "With no history_key, this agent is given no memory. Pass one, or placement='inline' to put the "
@@ -171,14 +178,13 @@ class KeyedAdapter(Adapter):
         return input
 
 
-def _merges_by_id(channel: Any) -> bool:
-    """Reducers are the user's own, so this tries a copy of the channel."""
-    writes = [HumanMessage("a", id="1"), HumanMessage("b", id="2"), HumanMessage("c", id="1"), RemoveMessage("2")]
+def _ends_with(channel: Any, writes: Sequence[tuple[str, str | None]], expected: list[tuple[str, str]]) -> bool:
+    """Reducers are the user's own, so this tries a copy of the channel. A write with no text is a removal."""
     try:
         trial = channel.copy()
-        for message in writes:
-            trial.update([[message]])
-        return [(message.id, message.text) for message in trial.get()] == [("1", "c")]
+        for name, text in writes:
+            trial.update([[RemoveMessage(name) if text is None else HumanMessage(text, id=name)]])
+        return [(message.id, message.text) for message in trial.get()] == expected
     except Exception:  # A reducer that is not for messages can raise anything.
         return False
 

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import json
+import logging
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any
 from uuid import NAMESPACE_OID, uuid4, uuid5
 
@@ -13,26 +15,30 @@ from langchain_core.messages import RemoveMessage
 from langchain_core.runnables import RunnableConfig
 from langgraph.constants import START
 from langgraph.errors import ParentCommand
+from langgraph.graph.message import REMOVE_ALL_MESSAGES
 from langgraph.types import Command
 
-from conversational.errors import InvalidInputError
-from conversational.graph.ids import Ids, resolve_ids
-from conversational.graph.injection import Injection, position_of
-from conversational.graph.start import Start, Thread, resume_turn, start_turn
+from conversational.errors import InvalidInputError, with_frames
+from conversational.graph.admission import admit
+from conversational.graph.revisions import revised
+from conversational.graph.start import Start, Thread, resume_turn, start_turn, thread_id_of
 from conversational.graph.state import fields_of
 from conversational.graph.turn import RunningTurn, blank_report, outer_ids
-from conversational.graph.turn_messages import already_said, keyed, latest_request, open_question
+from conversational.graph.turn_messages import Keyed, already_said, keyed, latest_request
 from conversational.graph.wrap import langgraph_private as private
 from conversational.graph.wrap.adapters import Adapter
-from conversational.graph.wrap.checkpoint import MARKER_KEY, OPTIONS_KEY, Checkpoint, GetState
+from conversational.graph.wrap.checkpoint import MARKER_KEY, OPTIONS_KEY, Checkpoint
 from conversational.graph.wrap.guards import redactor
 from conversational.graph.wrap.langgraph_private import Graph, NodeInfo
 from conversational.graph.wrap.overlay import Overlay
+from conversational.graph.wrap.saver import Saver
 from conversational.graph.wrap.stream import Relay
 from conversational.memory.memory import Memory
 from conversational.messages import text_of
 from conversational.options import Options
 from conversational.recall.replay import without_signed_thinking
+
+logger = logging.getLogger("conversational")
 
 
 class Call:
@@ -46,6 +52,7 @@ class Call:
         self,
         adapter: Adapter,
         graph: Graph,
+        saver: Saver,
         memory: Memory,
         options: Options,
         input: Any,
@@ -65,79 +72,86 @@ class Call:
         self._turn: RunningTurn | None = None
         self._overlay: Overlay | None = None
         self._changes_state = False
-        self._get_state: GetState | None = None
+        self._saver = saver
+        keeps_thread = private.keeps_thread(graph, self._config)
+        self._thread_id = thread_id_of(self._config["configurable"]) if keeps_thread else None
+        if self._thread_id:  # A run makes it a string, and `get_state` does not.
+            self._config["configurable"]["thread_id"] = self._thread_id
+        # The thread's messages before the call, and how the turn begins.
+        self._held: Keyed = {}
+        self._start = Start({}, {}, [])
         self._node_config: RunnableConfig | None = None
         self._channels: Mapping[str, Any] = {}
 
-    def recall(self, get_state: GetState) -> dict[str, Any]:
+    def recall(self) -> dict[str, Any]:
         """Returns the report so far, for the trace. Any refusal comes before the checkpointer has seen the input."""
         started, given = time.perf_counter(), self._input
-        self._input = self._adapter.without_ids(given)
-        if not self._options.enabled:
+        has_checkpointer = private.checkpointer_of(self.graph, self._config) is not None
+        if not self._options.enabled and not has_checkpointer:
+            self._input = self._adapter.without_ids(given)
             return blank_report()
-        checkpoint = self._read_checkpoint(given, get_state)
-        resuming = given is None or isinstance(given, Command)
-        for_call = self._config["configurable"].get("memory_options")
-        inherited = checkpoint.options if resuming or self._goes_on(checkpoint) else None
-        options = self._options.narrowed(inherited).narrowed(for_call)
-        if changed := options.changes_from(self._options):
-            self._configurable[OPTIONS_KEY] = json.dumps(changed)
-        if not options.enabled:
-            self._leave_memory_out(checkpoint)
-            return blank_report()
-
-        ids = self._resolve_ids(given, checkpoint)
-        self._adapter.check_call(self._config)
-        thread = Thread(keyed(self._adapter.held(checkpoint.channels)), checkpoint.marker, checkpoint.finished)
-        start = self._resume(thread, checkpoint) if resuming else self._start(thread)
-        self._turn = turn = RunningTurn(
-            self._memory, options, ids, start, thread if self._get_state else None, replaces=self._adapter.replaces
+        turn = self._open(
+            given, Checkpoint.read(self._saver.get_state, self._config) if self._thread_id else Checkpoint()
         )
-        turn.recall(self._adapter.placement(options.placement))
-        if self._get_state:
-            self._configurable[MARKER_KEY] = turn.marker().dumps()
-        self._lay_over(turn.injection, start, turn.find_question)
-        if turn.recalled.history or turn.recalled.relevant or turn.recalled.pinned or turn.recalled.profile:
+        if turn.guard.is_deleted and self._delete_thread():
+            turn = self._open(given, Checkpoint())
+        self._turn = turn
+        turn.recall(self._adapter.placement(turn.options.placement))
+        self._rewrite_input(turn)
+
+        if changed := turn.options.changes_from(self._options):
+            self._configurable[OPTIONS_KEY] = json.dumps(changed)
+        if marker := turn.marker():
+            self._configurable[MARKER_KEY] = marker.dumps()
+        if self._options.enabled or turn.injection.revisions:
+            self._lay_over(turn)
+        recalled = turn.recalled
+        if recalled.history or recalled.relevant or recalled.pinned or recalled.profile or turn.injection.revisions:
             # A node's cache key does not cover memory, so a cached answer could be another user's.
             self.graph = private.altered(self.graph, cache=None)
         return {**turn.report, "milliseconds": round(1000 * (time.perf_counter() - started), 1)}
 
-    def _goes_on(self, checkpoint: Checkpoint) -> bool:
-        """Whether the input, such as a tool's result, brings no question of its own to an unfinished turn."""
-        return not checkpoint.finished and not open_question(keyed(self._adapter.asked(self._input)))
-
-    def _read_checkpoint(self, given: Any, get_state: GetState) -> Checkpoint:
-        if not private.keeps_thread(self.graph, self._config):
-            return Checkpoint()
-        if self._config["configurable"].get("thread_id") is None:
-            self._resolve_ids(given, Checkpoint())
+    def _open(self, given: Any, checkpoint: Checkpoint) -> RunningTurn:
+        adapter, keeps_thread = self._adapter, private.keeps_thread(self.graph, self._config)
+        self._input, self._channels = adapter.without_ids(given), {}
+        thread = Thread(
+            keyed(adapter.held(checkpoint.channels)), checkpoint.marker, checkpoint.finished, checkpoint.options,
+            id=self._thread_id, is_surely_saved=True, has_stored_ids=adapter.text_key is None,
+            is_inherited=not keeps_thread and private.checkpointer_of(self.graph, self._config) is not None,
+        )  # fmt: skip
+        is_command = isinstance(given, Command)
+        # A command to a finished thread may begin a new turn, for which the last turn's user does not vouch.
+        resumes = given is None or (is_command and not (checkpoint.finished and (given.update or given.goto)))
+        state = given.update if is_command else given
+        admission = admit(
+            self._memory, self._options, thread, state, self._config["configurable"],
+            incoming=None if resumes else keyed(adapter.asked(state)),
+            outer=outer_ids(), context=self._arguments.get("context"),
+        )  # fmt: skip
+        if keeps_thread and not self._thread_id:
             raise InvalidInputError(
                 "This agent has a checkpointer, so pass config={'configurable': {'thread_id': ...}}."
             )
-        self._get_state = get_state
-        return Checkpoint.read(get_state, self._config)
 
-    def _resolve_ids(self, given: Any, checkpoint: Checkpoint) -> Ids:
-        resuming = given is None or isinstance(given, Command)
-        if isinstance(given, Command) and checkpoint.finished and (given.update or given.goto):
-            resuming = False  # It begins a new turn, so the last turn's user does not vouch for it.
-        return resolve_ids(
-            given.update if isinstance(given, Command) else given,
-            self._config["configurable"],
-            self._options.trusted_callers,
-            thread=checkpoint.marker.ids if checkpoint.marker else None,
-            resuming=resuming,
-            outer=outer_ids(),
-            context=self._arguments.get("context"),
-        )
+        if given is None or is_command:
+            self._start = self._resume(thread, checkpoint)
+        elif admission.options.enabled:
+            adapter.check_call(self._config)
+            self._start = self._start_with_input(thread)
+        else:
+            self._start = start_turn(thread, adapter.asked(self._input), can_mend=False)
+        turn = RunningTurn(self._memory, admission, self._start, thread, replaces=adapter.replaces)
+        turn.check_thread()
+        self._held = thread.messages
+        return turn
 
-    def _start(self, thread: Thread) -> Start:
+    def _start_with_input(self, thread: Thread) -> Start:
         """A call with new input, which is rewritten to have ids, and to mend the thread."""
         adapter = self._adapter
         items = adapter.prepared(self._input, self._new_id, has_thread=bool(thread.messages))
-        if not adapter.keeps_messages:
-            thread = Thread({}, thread.marker, thread.finished)
-        start = start_turn(thread, items, can_mend=adapter.merges)
+        start = start_turn(
+            thread if adapter.keeps_messages else replace(thread, messages={}), items, can_mend=adapter.merges
+        )
         if adapter.is_entrypoint:  # Its output may hold the new messages alone.
             start.question = start_turn(Thread(), items).question
             start.earlier = already_said(keyed(items))
@@ -147,11 +161,27 @@ class Call:
         self._input = adapter.with_messages(self._input, items)
         return start
 
+    def _rewrite_input(self, turn: RunningTurn) -> None:
+        """Make the revisions in the thread itself, so that a summariser does not read what has been erased either.
+
+        The whole list is written, since the thread may have been deleted, or written by a late turn, since it was read.
+        """
+        is_resume = self._input is None or isinstance(self._input, Command)
+        if not self._thread_id or not self._adapter.clears or (is_resume and self._input and self._input.update):
+            return
+        if not turn.injection.revisions and (is_resume or self._held or not turn.guard.has_erasures):
+            return
+        items = [RemoveMessage(REMOVE_ALL_MESSAGES), *revised(self._start.messages, turn.take_revisions()).values()]
+        if is_resume:
+            self._input = replace(self._input or Command(), update={self._adapter.key: items})
+        else:
+            self._input = self._adapter.with_messages(self._input, items)
+
     def _new_id(self, position: int) -> str:
         if not (private.is_nested(self._config) and private.checkpointer_of(self.graph, self._config)):
             return str(uuid4())
         # An enclosing graph resumes by calling again with the same input, which must get the same ids.
-        namespace, message = self._config["configurable"]["checkpoint_ns"], self._adapter.asked(self._input)[position]
+        namespace, message = private.namespace_of(self._config), self._adapter.asked(self._input)[position]
         return str(uuid5(NAMESPACE_OID, ascii((namespace, position, message))))
 
     def _resume(self, thread: Thread, checkpoint: Checkpoint) -> Start:
@@ -164,19 +194,13 @@ class Call:
         earlier = (keyed(adapter.pending(ancestor.values)) for ancestor in checkpoint.ancestors)
         return resume_turn(thread, earlier, edited=checkpoint.edited or (checkpoint.finished and bool(added)))
 
-    def _leave_memory_out(self, checkpoint: Checkpoint) -> None:
-        """Memory is off for this call alone. The thread keeps its owner, and its earlier thinking must still go."""
-        if checkpoint.marker:
-            self._configurable[MARKER_KEY] = checkpoint.marker.dumps()
-        start = Start(keyed(self._adapter.held(checkpoint.channels)), {}, [])
-        self._lay_over(Injection(), start, _find_latest_request)
-
-    def _lay_over(self, injection: Injection, start: Start, find_question: Any) -> None:
-        asked = "".join(map(text_of, latest_request(start.messages).values()))
-        self._find_question = find_question
-        self._overlay = Overlay(injection, self._adapter.key, find_question, asked, self._adapter.text_key)
-        has_thinking = any(without_signed_thinking(message) is not message for message in start.messages.values())
-        self._changes_state = injection.adds_text or bool(injection.trimmed) or has_thinking
+    def _lay_over(self, turn: RunningTurn) -> None:
+        injection, messages = turn.injection, self._start.messages
+        asked = "".join(map(text_of, latest_request(messages).values()))
+        self._overlay = Overlay(injection, self._adapter.key, turn.find_question, asked, self._adapter.text_key)
+        # With memory off for this call alone, earlier turns' thinking was still signed with it on.
+        has_thinking = any(without_signed_thinking(message) is not message for message in messages.values())
+        self._changes_state = injection.adds_text or bool(injection.trimmed or injection.revisions) or has_thinking
 
     def agent_arguments(self, callbacks: Any) -> dict[str, Any]:
         """The arguments of the agent's own `stream`."""
@@ -199,6 +223,8 @@ class Call:
             return state
         if self._changes_state and not node.is_edge:
             private.spare_inner_checkpoints(config)
+        if self._adapter.is_entrypoint and node.top_level and self._overlay.injection.revisions:
+            private.change_previous(config, self._overlay.revise)
         return self._overlay.show(state, was_sent=private.was_sent(config), create=create)
 
     def after_node(self, node: NodeInfo, update: Any) -> Any:
@@ -207,13 +233,12 @@ class Call:
         return self._overlay.hide(update) if node.is_edge else self._overlay.lift(update, node.replacing)
 
     def before_model(self, request: Any, middleware: Sequence[object]) -> Any:
-        if not self._overlay or not self._changes_state:
+        if not self._turn or not self._overlay or not self._changes_state:
             return request
         injection = self._overlay.injection
         if redact := redactor(middleware):
             injection = injection.redacted(redact)
-        view = injection.apply(request.messages, self._find_question(request.messages))
-        return request.override(messages=[shown.item for shown in view])
+        return request.override(messages=self._turn.prompt(request.messages, injection))
 
     def hide(self, value: Any) -> Any:
         return self._overlay.hide(value) if self._overlay and self._changes_state else value
@@ -246,21 +271,36 @@ class Call:
                 self._channels = {**self._channels, **({keys: output} if isinstance(keys, str) else fields_of(output))}
             self._observe(final=True)
             self._turn.store()
+        self.delete_if_forgotten()
         return self._turn.report
 
     def abandon(self) -> None:
         """The call was cancelled, or its stream was closed."""
-        if self._turn and self._turn.options.store_unfinished and not self._turn.report["stored"]:
-            self._observe(final=False)
-            self._turn.store(finished=False)
+        try:
+            if self._turn and self._turn.options.store_unfinished and not self._turn.report["stored"]:
+                self._observe(final=False)
+                self._turn.store(finished=False)
+        finally:
+            self.delete_if_forgotten()
+
+    def delete_if_forgotten(self) -> None:
+        """However the turn ends: if `chat.forget` has deleted its thread meanwhile, it has written that again."""
+        if self._turn and self._thread_id and self._turn.guard.was_deleted_meanwhile():
+            self._delete_thread()
+
+    def _delete_thread(self) -> bool:
+        if not self._thread_id or not self._saver.is_present or private.is_nested(self._config):
+            return False
+        try:
+            self._saver.delete_thread(self._thread_id)
+        except Exception as error:  # A checkpointer can raise anything. The next turn tries again.
+            logger.warning("A forgotten thread could not be deleted. Call forget again. %s", with_frames(error))
+            return False
+        return True
 
     def _has_nothing_left(self) -> bool:
         """Whether the run that just stopped did so at a breakpoint after its last step."""
-        if self._get_state is None:
+        if not self._thread_id:
             return False
         latest = {key: value for key, value in self._config["configurable"].items() if key != "checkpoint_id"}
-        return not self._get_state({"configurable": latest}).tasks
-
-
-def _find_latest_request(items: Sequence[Any]) -> int | None:
-    return position_of(list(latest_request(keyed(items)).values())[:1], items)
+        return not self._saver.get_state({"configurable": latest}).tasks

@@ -7,17 +7,17 @@ docs/architecture.md says why.
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import aclosing, closing
 from functools import partial
 from typing import Any, NoReturn, Self, Unpack
 
-from langchain_core.runnables import Runnable, RunnableConfig
+from langchain_core.runnables import RunnableConfig
 from langchain_core.runnables.config import get_async_callback_manager_for_config, get_callback_manager_for_config
 from langgraph.checkpoint.base import BaseCheckpointSaver
 from langgraph.graph import END, START, StateGraph
 from langgraph.graph.state import CompiledStateGraph
-from langgraph.types import Checkpointer, StateSnapshot
+from langgraph.types import Checkpointer
 
 from conversational import display
 from conversational.backends import Location
@@ -27,11 +27,12 @@ from conversational.graph.turn import as_memory
 from conversational.graph.wrap import langgraph_private as private
 from conversational.graph.wrap.adapters import Adapter, adapt
 from conversational.graph.wrap.call import Call
-from conversational.graph.wrap.langgraph_private import Graph
+from conversational.graph.wrap.langgraph_private import Graph, Step
+from conversational.graph.wrap.saver import Saver
 from conversational.graph.wrap.self_check import check_langgraph
-from conversational.graph.wrap.threads import ThreadFinder
-from conversational.inputs import UNSET, filter_id
-from conversational.memory.memory import Id, Memory
+from conversational.graph.wrap.threads import ThreadEraser
+from conversational.inputs import UNSET
+from conversational.memory.memory import Id, Memory, Time
 from conversational.options import OptionArgs, Options
 
 # What may be set on a compiled graph, as a server sets its checkpointer. The wrapper passes these on to the agent.
@@ -39,19 +40,6 @@ _SETTINGS = (
     "checkpointer", "store", "cache", "interrupt_before_nodes", "interrupt_after_nodes", "step_timeout",
     "retry_policy", "cache_policy", "stream_mode", "stream_eager", "debug",
 )  # fmt: skip
-
-
-class _Step(Runnable[Any, Any]):
-    """Runs `work` as a named step of the trace, with its result for the step's output."""
-
-    def __init__(self, name: str, work: Callable[[], Any]) -> None:
-        self.name, self._work = name, work
-
-    def invoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
-        return self._call_with_config(lambda _: self._work(), input, config)
-
-    async def ainvoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
-        return await self._acall_with_config(lambda _: in_thread(self._work), input, config)
 
 
 def _to_agent(method: str) -> Any:
@@ -101,13 +89,21 @@ class MemoryGraph(CompiledStateGraph[Any, Any, Any, Any]):
         config = private.merge_configs(agent.config, own)
         return private.altered(agent, config=config, **{name: getattr(self, name) for name in _SETTINGS})
 
-    def _begin(self, input: Any, config: RunnableConfig | None, arguments: dict[str, Any]) -> tuple[Call, Graph]:
-        """The call, and the agent with a `get_state` that shows the channels that memory needs."""
+    def _saver(self, loop: asyncio.AbstractEventLoop | None) -> Saver:
+        """With a `get_state` that shows the channels that memory needs."""
+        return Saver(private.altered(self._configured(self._hooked), stream_channels=self._adapter.channels), loop)
+
+    def _begin(
+        self,
+        input: Any,
+        config: RunnableConfig | None,
+        arguments: dict[str, Any],
+        loop: asyncio.AbstractEventLoop | None,
+    ) -> Call:
         if arguments.get("output_keys") == self.output_channels:
             arguments = {**arguments, "output_keys": self._hooked.output_channels}
         agent = self._configured(self._hooked)
-        call = Call(self._adapter, agent, self.memory, self._options, input, config or {}, arguments)
-        return call, private.altered(agent, stream_channels=self._adapter.channels)
+        return Call(self._adapter, agent, self._saver(loop), self.memory, self._options, input, config or {}, arguments)
 
     def _start_run(self, manager_for: Any, input: Any, config: RunnableConfig | None) -> Any:
         """Begin the root of the trace."""
@@ -120,18 +116,19 @@ class MemoryGraph(CompiledStateGraph[Any, Any, Any, Any]):
         return call.relay.conclude(report if is_whole_state else None)
 
     def stream(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Iterator[Any]:
-        call, reader = self._begin(input, config, kwargs)
+        call = self._begin(input, config, kwargs, None)
         run = self._start_run(get_callback_manager_for_config, input, config)
         try:
-            _Step("memory_recall", partial(call.recall, reader.get_state)).invoke({}, {"callbacks": run.get_child()})
+            Step("memory_recall", call.recall).invoke({}, {"callbacks": run.get_child()})
             chunks: Any = call.graph.stream(**call.agent_arguments(run.get_child()))
             with call.until_handoff(), closing(chunks):
                 for chunk in chunks:
                     yield from call.relay.accept(chunk)
-            report = _Step("memory_store", call.finish).invoke({}, {"callbacks": run.get_child()})
+            report = Step("memory_store", call.finish).invoke({}, {"callbacks": run.get_child()})
         except BaseException as error:
             run.on_chain_error(error)
             if isinstance(error, Exception):
+                call.delete_if_forgotten()
                 yield from call.relay.release()
             else:
                 call.abandon()
@@ -142,25 +139,21 @@ class MemoryGraph(CompiledStateGraph[Any, Any, Any, Any]):
         yield from call.relay.release()
 
     async def astream(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> AsyncIterator[Any]:
-        call, reader = self._begin(input, config, kwargs)
-        loop = asyncio.get_running_loop()
-
-        def get_state(at: RunnableConfig) -> StateSnapshot:
-            return asyncio.run_coroutine_threadsafe(reader.aget_state(at), loop).result()
-
+        call = self._begin(input, config, kwargs, asyncio.get_running_loop())
         run = await self._start_run(get_async_callback_manager_for_config, input, config)
         try:
-            await _Step("memory_recall", partial(call.recall, get_state)).ainvoke({}, {"callbacks": run.get_child()})
+            await Step("memory_recall", call.recall).ainvoke({}, {"callbacks": run.get_child()})
             chunks: Any = call.graph.astream(**call.agent_arguments(run.get_child()))
             with call.until_handoff():
                 async with aclosing(chunks):
                     async for chunk in chunks:
                         for ready in call.relay.accept(chunk):
                             yield ready
-            report = await _Step("memory_store", call.finish).ainvoke({}, {"callbacks": run.get_child()})
+            report = await Step("memory_store", call.finish).ainvoke({}, {"callbacks": run.get_child()})
         except BaseException as error:
             if isinstance(error, Exception):
                 await run.on_chain_error(error)
+                await in_thread(call.delete_if_forgotten)
                 for ready in call.relay.release():
                     yield ready
             else:
@@ -172,40 +165,29 @@ class MemoryGraph(CompiledStateGraph[Any, Any, Any, Any]):
         for ready in call.relay.release():
             yield ready
 
-    def forget(self, *, session_id: Id = UNSET, user_id: Id = UNSET) -> int:
-        """Erase a session or a user from the memory, and delete their threads. Returns the number of messages.
+    def forget(
+        self,
+        *,
+        session_id: Id = UNSET,
+        user_id: Id = UNSET,
+        turn_id: str = UNSET,
+        before: Time = UNSET,
+        all_sessions: bool = UNSET,
+        message_id: Id = UNSET,
+        where: Mapping[str, Any] = UNSET,
+        note_id: str = UNSET,
+    ) -> int:
+        """`memory.forget`, which also deletes the threads that hold what it erased. If it fails, call it again."""
+        filters = {
+            "session_id": session_id, "user_id": user_id, "turn_id": turn_id, "before": before,
+            "all_sessions": all_sessions, "message_id": message_id, "where": where, "note_id": note_id,
+        }  # fmt: skip
+        return ThreadEraser(self.memory, self._saver(None), self._adapter, filters).forget()
 
-        Every checkpoint is read to find those threads. They go first, so that a failure can be mended by calling again.
-        """
-        finder = self._thread_finder(session_id, user_id)
-        if isinstance(self.checkpointer, BaseCheckpointSaver):
-            for checkpoint in self.checkpointer.list(None):
-                finder.visit(checkpoint)
-            for thread_id in finder.threads():
-                self.checkpointer.delete_thread(thread_id)
-        return self.memory.forget(session_id=session_id, user_id=user_id)
-
-    async def aforget(self, *, session_id: Id = UNSET, user_id: Id = UNSET) -> int:
+    async def aforget(self, **filters: Any) -> int:
         """`forget`, through the checkpointer's async methods."""
-        finder = await in_thread(self._thread_finder, session_id, user_id)
-        if isinstance(self.checkpointer, BaseCheckpointSaver):
-            try:
-                async for checkpoint in self.checkpointer.alist(None):
-                    finder.visit(checkpoint)
-            except NotImplementedError:
-                return await in_thread(self.forget, session_id=session_id, user_id=user_id)
-            for thread_id in finder.threads():
-                await self.checkpointer.adelete_thread(thread_id)
-        return await self.memory.aforget(session_id=session_id, user_id=user_id)
-
-    def _thread_finder(self, session_id: Id, user_id: Id) -> ThreadFinder:
-        session, user = filter_id(session_id, "session_id"), filter_id(user_id, "user_id")
-        if not session and not user:
-            raise InvalidInputError("Say what to forget: pass session_id or user_id.")
-        if not user:
-            return ThreadFinder(session, None, {session or ""})
-        owned = {summary.session_id for summary in self.memory.sessions(user)}
-        return ThreadFinder(session, user, owned & {session} if session else owned)
+        saver = self._saver(asyncio.get_running_loop())
+        return await in_thread(ThreadEraser(self.memory, saver, self._adapter, filters).forget)
 
     def _view(self) -> display.View:
         inside = ", ".join(name for name in self._adapter.graph.nodes if name != START)
@@ -265,16 +247,14 @@ def with_memory(
         raise InvalidInputError("name must be a string.")
     inner = adapter.graph
 
-    graph = MemoryGraph.__new__(MemoryGraph)
-    vars(graph).update(vars(off_loop(partial(_outline, inner, name))))
-    for setting in (*_SETTINGS, "stream_transformers"):
-        setattr(graph, setting, getattr(inner, setting, None))
+    settings = {setting: getattr(inner, setting, None) for setting in (*_SETTINGS, "stream_transformers")}
+    graph = private.as_instance(MemoryGraph, off_loop(partial(_outline, inner, name)), **settings)
     if checkpointer is not None:
         graph.checkpointer = checkpointer
     # The agent's own callbacks stay with the agent.
     agents_config: Any = {key: value for key, value in (inner.config or {}).items() if key != "callbacks"}
     graph.config = config or agents_config
-    graph._hooked = private.with_hooks(inner) if chosen.enabled else inner
+    graph._hooked = private.with_hooks(inner)
     graph.memory, graph._adapter, graph._options = as_memory(memory, chosen), adapter, chosen
     return graph
 
@@ -285,7 +265,7 @@ def _outline(agent: Graph, name: str | None) -> Graph:
     builder = StateGraph(state, context_schema=agent.context_schema)
     builder.add_sequence([(step, _only_drawn) for step in ("memory_recall", "agent", "memory_store")])
     outline = builder.add_edge(START, "memory_recall").add_edge("memory_store", END).compile(name=name or agent.name)
-    outline.nodes["agent"].subgraphs = [agent]
+    private.show_inside(outline, "agent", agent)
     return outline
 
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import copy
+import sys
 import types
-from collections.abc import AsyncIterator, Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Coroutine, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, Protocol, TypeVar
@@ -17,6 +18,7 @@ from langgraph.constants import END, START
 from langgraph.errors import GraphInterrupt, ParentCommand
 from langgraph.pregel import Pregel
 
+from conversational.concurrency import in_thread
 from conversational.errors import unsupported_langgraph
 
 try:
@@ -24,6 +26,7 @@ try:
     from langgraph._internal._constants import (
         CONFIG_KEY_CHECKPOINTER,
         CONFIG_KEY_DURABILITY,
+        CONFIG_KEY_RUNTIME,
         CONFIG_KEY_TASK_ID,
         PREVIOUS,
         PUSH,
@@ -39,7 +42,7 @@ __all__ = ["PREVIOUS", "RunnableCallable", "coerce_to_runnable", "ensure_config"
 Graph = Pregel[Any, Any, Any, Any]
 G = TypeVar("G", bound=Graph)
 
-ROOT = "__root__"
+ROOT, INTERRUPT = "__root__", "__interrupt__"
 # LangGraph leaves keys with this prefix out of checkpoints, traces and debug streams.
 CALL_KEY = "__pregel_conversational_call"
 
@@ -49,6 +52,36 @@ def altered(graph: G, **attributes: Any) -> G:
     clone = copy.copy(graph)
     vars(clone).update(attributes)
     return clone
+
+
+def as_instance(kind: type[G], graph: Graph, **attributes: Any) -> G:
+    """The graph as an object of a subclass, which is not constructed."""
+    clone = kind.__new__(kind)
+    vars(clone).update(vars(graph), **attributes)
+    return clone
+
+
+def show_inside(outline: Graph, node: str, agent: Graph) -> None:
+    """Have LangGraph draw and list `agent` as the node's subgraph."""
+    outline.nodes[node].subgraphs = [agent]
+
+
+class Step(Runnable[Any, Any]):
+    """Runs `work` as a named step of the trace, with its result for the step's output."""
+
+    def __init__(self, name: str, work: Callable[[], Any]) -> None:
+        self.name, self._work = name, work
+
+    def invoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
+        return self._call_with_config(lambda _: self._work(), input, config)
+
+    async def ainvoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
+        return await self._acall_with_config(lambda _: in_thread(self._work), input, config)
+
+
+def namespace_of(config: RunnableConfig) -> str:
+    """What tells a nested call from every other, and is the same when it is resumed."""
+    return str(config["configurable"]["checkpoint_ns"])
 
 
 def is_nested(config: RunnableConfig | None) -> bool:
@@ -97,6 +130,42 @@ def was_sent(config: RunnableConfig) -> bool:
 def spare_inner_checkpoints(config: RunnableConfig) -> None:
     """Graphs called from inside this node save their state only if they are interrupted or fail."""
     config["configurable"] = {**config["configurable"], CONFIG_KEY_DURABILITY: "exit"}
+
+
+def change_previous(config: RunnableConfig, change: Callable[[Any], Any]) -> None:
+    """Change what an `@entrypoint` gets as `previous`, through the config of its node."""
+    runtime = config["configurable"][CONFIG_KEY_RUNTIME]
+    changed = runtime.override(previous=change(runtime.previous))
+    config["configurable"] = {**config["configurable"], CONFIG_KEY_RUNTIME: changed}
+
+
+def thread_ids(saver: Any, after: str, limit: int, wait: Callable[[Coroutine[Any, Any, Any]], Any]) -> list[str] | None:
+    """The next of a checkpointer's thread ids in order, or None if it is not one of LangGraph's own."""
+    kinds = {base.__name__ for base in type(saver).__mro__}
+    query = "SELECT DISTINCT thread_id FROM checkpoints WHERE thread_id > {0} ORDER BY thread_id LIMIT {0}"
+
+    async def from_sqlite() -> Any:
+        await saver.setup()
+        async with saver.lock:
+            return await saver.conn.execute_fetchall(query.format("?"), (after, limit))
+
+    async def from_postgres() -> Any:
+        async with saver._cursor() as cursor:
+            return await (await cursor.execute(query.format("%s"), (after, limit))).fetchall()
+
+    if "InMemorySaver" in kinds:
+        return sorted(name for name in list(saver.storage) if name > after)
+    if "SqliteSaver" in kinds:
+        with saver.cursor(transaction=False) as cursor:
+            return [row[0] for row in cursor.execute(query.format("?"), (after, limit))]
+    if "AsyncSqliteSaver" in kinds:
+        return [row[0] for row in wait(from_sqlite())]
+    if "PostgresSaver" in kinds and hasattr(saver, "_cursor"):
+        with saver._cursor() as cursor:
+            return [row["thread_id"] for row in cursor.execute(query.format("%s"), (after, limit))]
+    if "AsyncPostgresSaver" in kinds and hasattr(saver, "_cursor"):
+        return [row["thread_id"] for row in wait(from_postgres())]
+    return None
 
 
 @dataclass(frozen=True)
@@ -187,6 +256,17 @@ def _hooked_edge(writer: Any, info: NodeInfo) -> Any:
     return writer
 
 
+def may_have_agents() -> bool:
+    """Whether any graph can have come from `create_agent`, which takes a while to import."""
+    return "langchain.agents" in sys.modules
+
+
+def _is_made_by_create_agent(function: Any) -> bool:
+    """If LangChain moves that function out of `create_agent`, the self-check fails."""
+    is_inside = getattr(function, "__qualname__", "").startswith("create_agent.<locals>.")
+    return is_inside and function.__module__.startswith("langchain.")
+
+
 def _hooked_model_node(graph: Graph) -> Any:
     """`create_agent`'s model node, with `before_model` inside all its middleware. None for any other graph.
 
@@ -194,7 +274,7 @@ def _hooked_model_node(graph: Graph) -> Any:
     place of the one that calls the model.
     """
     node: Any = graph.nodes["model"].bound if "model" in graph.nodes else None
-    if getattr(getattr(node, "func", None), "__module__", None) != "langchain.agents.factory":
+    if not _is_made_by_create_agent(getattr(node, "func", None)):
         return None
     hooks = (getattr(other.bound, "func", None) for other in graph.nodes.values())
     middleware = list({id(hook.__self__): hook.__self__ for hook in hooks if hasattr(hook, "__self__")}.values())  # type: ignore[union-attr]

@@ -15,6 +15,7 @@ from langgraph.types import Command, Overwrite, Send
 
 from conversational.graph.injection import Injection, Shown, peek, with_content_of
 from conversational.graph.state import fields_of, with_fields
+from conversational.graph.wrap.langgraph_private import ROOT
 from conversational.messages import text_of
 from conversational.recall import prompt, replay
 
@@ -67,7 +68,15 @@ class Overlay:
             return with_fields(state, {**changes, self._text_key: f"{self._preface}\n\n{text}"})
         return with_fields(state, changes)
 
+    def revise(self, state: Any) -> Any:
+        """A state, or a list of messages, with the revisions alone."""
+        if isinstance(state, list):
+            return self.injection.revise(state)
+        items = fields_of(state).get(self._key)
+        return with_fields(state, {self._key: self.injection.revise(items)}) if isinstance(items, list) else state
+
     def _shown_list(self, key: str, items: list[Any], needs_question: bool) -> list[Any]:
+        items = self._injections[key].revise(items)
         question = len(items) if self._text_key else self._find_question(items)
         if question is None and needs_question:
             return items
@@ -85,7 +94,7 @@ class Overlay:
         if isinstance(update, Command):
             return replace(update, update=self.lift(update.update, replacing), goto=self.hide(update.goto))
         if isinstance(update, list):
-            return self._lifted(self._key, update, "__root__" in replacing)
+            return self._lifted(self._key, update, ROOT in replacing)
         if not fields_of(update) or isinstance(update, Send):
             return self.hide(update)
         changes = {}

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextvars
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -24,6 +25,7 @@ class _Recorder:
 
     def __init__(self) -> None:
         self.calls: list[str] = []
+        self.middleware: Sequence[object] = ()
 
     def running(self) -> AbstractContextManager[None]:
         return nullcontext()
@@ -35,23 +37,45 @@ class _Recorder:
         return state
 
     def after_node(self, node: private.NodeInfo, update: Any) -> Any:
-        return update if node.is_edge else {"messages": ["changed"]}
+        return update if node.is_edge or not node.sees_memory else {"messages": ["changed"]}
 
     def before_model(self, request: Any, middleware: Sequence[object]) -> Any:
-        return request
+        self.middleware = middleware
+        return request.override(messages=[HumanMessage("shown")])
 
     def hide(self, value: Any) -> Any:
         return value
 
 
-@functools.cache
 def check_langgraph() -> None:
+    _check(_hooks_work)
+    if private.may_have_agents():
+        _check(_model_hook_works)
+
+
+@functools.cache
+def _check(trial: Callable[[], bool]) -> None:
     try:
-        works = off_loop(lambda: contextvars.Context().run(_hooks_work))
+        works = off_loop(lambda: contextvars.Context().run(trial))
     except Exception as error:  # Whatever it is, it comes from a part that has changed.
         raise unsupported_langgraph() from error
     if not works:
         raise unsupported_langgraph()
+
+
+def _model_hook_works() -> bool:
+    """Whether the hook comes between a real `create_agent`'s middleware and its model, sync and async."""
+    from langchain.agents import create_agent
+    from langchain.agents.middleware import PIIMiddleware
+    from langchain_core.language_models import ParrotFakeChatModel
+
+    guard, hooks = PIIMiddleware("email"), _Recorder()
+    graph = private.with_hooks(create_agent(ParrotFakeChatModel(cache=False), middleware=[guard]))
+    given: Any = {"messages": ["given"]}
+    config: RunnableConfig = {"configurable": {private.CALL_KEY: hooks}}
+    with tracing_context(enabled=False):
+        results = [graph.invoke(given, config), asyncio.run(graph.ainvoke(given, config))]
+    return all(result["messages"][-1].text == "shown" for result in results) and guard in hooks.middleware
 
 
 def _hooks_work() -> bool:

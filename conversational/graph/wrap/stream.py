@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-_INTERRUPT = "__interrupt__"
+from conversational.graph.wrap.langgraph_private import INTERRUPT
 
 
 def _is_about_last_step(mode: str, data: Any) -> bool:
@@ -44,7 +44,7 @@ class Relay:
         own = part["ns"] == self._own_namespace or not self._subgraphs
         if not own and mode in self._wanted and mode not in ("messages", "custom"):
             part = {**part, "data": self._hide(data)}
-        stops = own and mode == "updates" and isinstance(data, dict) and _INTERRUPT in data
+        stops = own and mode == "updates" and isinstance(data, dict) and INTERRUPT in data
         self.interrupted = self.interrupted or stops
         if self._held and (stops or _is_about_last_step(mode, data)):
             self._held.append(part)
@@ -70,7 +70,7 @@ class Relay:
             return self.last_values
         if report is not None:
             self.last_values["memory_report"] = report
-        return {key: value for key, value in self.last_values.items() if key != _INTERRUPT}
+        return {key: value for key, value in self.last_values.items() if key != INTERRUPT}
 
     def _shaped(self, parts: Sequence[dict[str, Any]]) -> list[Any]:
         shaped = []

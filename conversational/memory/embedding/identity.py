@@ -7,7 +7,7 @@ import functools
 import json
 import threading
 from collections import OrderedDict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from uuid import uuid4
 
@@ -152,6 +152,11 @@ class Spaces:
     def write(self, space: Space, vectors: Mapping[int, Vectors]) -> None:
         self.storage.write_vectors(space.name, {seq: pack(passages) for seq, passages in vectors.items()})
 
+    def discard(self, seqs: Collection[int]) -> None:
+        """A backend drops the vectors of what is erased or edited. This does so for one that keeps none."""
+        if isinstance(self.storage, InProcessVectors) and self.current:
+            self.storage.write_vectors(self.current.name, dict.fromkeys(seqs, b""))
+
 
 def _same_model(first: Vectors, second: Vectors) -> bool:
     return first.shape == second.shape and float(first @ second) > _SAME_MODEL_COSINE
@@ -178,7 +183,8 @@ class InProcessVectors(VectorStorage):
         with self._lock:
             for seq, data in vectors.items():
                 self._bytes += len(data) - len(self._vectors.pop((space, seq), b""))
-                self._vectors[space, seq] = data
+                if data:
+                    self._vectors[space, seq] = data
             while self._bytes > self._max_bytes:
                 self._bytes -= len(self._vectors.popitem(last=False)[1])
 

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 
-from conversational.backends.base import Backend, VectorStorage
+from conversational.backends.base import Backend, VectorStorage, holding
 from conversational.embedders.base import Embedder
 from conversational.errors import EmbeddingError, RateLimitedError, StorageError, describe
 from conversational.indexes.base import Index
@@ -19,6 +19,7 @@ from conversational.memory.embedding.identity import Space, Spaces
 from conversational.memory.embedding.queue import Task
 from conversational.memory.embedding.worker import Outcome, Worker
 from conversational.memory.progress import Progress
+from conversational.messages import readable
 from conversational.recall.columns import Vectors
 from conversational.recall.passages import is_searchable, passage_spans
 from conversational.recall.statements.sentences import embedded_texts
@@ -46,6 +47,7 @@ class Vectorizer:
 
     def __init__(
         self,
+        log: Backend,
         storage: VectorStorage,
         embedder: Embedder,
         index: Index | None,
@@ -53,7 +55,7 @@ class Vectorizer:
         *,
         transient: bool,
     ) -> None:
-        self._embedder, self._index, self._transient = embedder, index, transient
+        self._log, self._embedder, self._index, self._transient = log, embedder, index, transient
         self.spaces = Spaces(storage, embedder)
         self.worker = Worker(self._embed_tasks, self._batch_chars, self.warn)
         self._batcher = Batcher(embedder, lambda: self.worker.stopped)
@@ -111,6 +113,7 @@ class Vectorizer:
     def forget(self, seqs: Collection[int]) -> None:
         self.worker.discard(seqs)
         self._queries.clear()
+        self.spaces.discard(seqs)
         try:
             if self.index and seqs and (space := self.spaces.stored()):
                 self.index.remove(space.name, seqs)
@@ -238,14 +241,17 @@ class Vectorizer:
             return
         vectors = {task.record.seq: self.spaces.stacked(space, task.vectors) for task in tasks}
         try:
-            self.spaces.write(space, vectors)
+            with holding(self._log, [task.record for task in tasks]) as current:
+                # Another process may have edited a text since it was read.
+                texts = {record.seq: readable(record).text for record in current}
+                records = [task.record for task in tasks if texts.get(task.record.seq) == task.record.text]
+                self.spaces.write(space, {record.seq: vectors[record.seq] for record in records})
         except StorageError:
             for task in tasks:
                 task.texts, task.vectors = None, []  # So that they are not taken for finished.
             raise
         try:
-            if self.index:
-                records = [task.record for task in tasks]
+            if self.index and records:
                 passages = {(r.session_id, r.seq): vectors[r.seq][: len(passage_spans(r.text))] for r in records}
                 self.index.add(space.name, passages)
             self._warned.clear()

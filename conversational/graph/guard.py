@@ -1,0 +1,221 @@
+"""Keep one turn's thread in step with the memory's ledger."""
+
+from __future__ import annotations
+
+import functools
+import logging
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
+
+from conversational.errors import describe, with_frames
+from conversational.graph import revisions as revising
+from conversational.graph.ids import Ids
+from conversational.graph.revisions import Held, Revisions
+from conversational.graph.start import Start, Thread
+from conversational.graph.turn_messages import Keyed, has_id, is_summary
+from conversational.memory.ledger import Erasure, History, Ledger, Link, Loss, Sight, deletion_of, digest, new_link
+from conversational.memory.memory import Memory
+from conversational.memory.receipts import StoreRequest
+from conversational.memory.storing import loss_of
+
+logger = logging.getLogger("conversational")
+
+
+def anchored_links(ledger: Ledger, thread: Thread) -> list[Link]:
+    """A thread that keeps no marker has no root. Its links have the digest of one of its messages' ids instead."""
+    anchors = {digest(key) for key in thread.messages if has_id(key)}
+    return [link for link in ledger.links(thread_id=thread.id) if link.root in anchors]
+
+
+class ThreadGuard:
+    """A turn calls `open` before it recalls, and `refresh` after. Each leaves `revisions` true for that moment.
+
+    It does nothing without a thread, or for a memory that has no log. A failure is reported in `errors`.
+    `root` is None for a thread that keeps no marker.
+    """
+
+    def __init__(self, memory: Memory, ids: Ids, thread: Thread, root: str | None) -> None:
+        self._memory, self._ids, self._thread, self._root = memory, ids, thread, root
+        self._ledger = memory._ledger
+        self._links: dict[str, Link] = {}
+        # Of the thread's sessions, and of those that its searches quote.
+        self._histories: dict[str, History] = {}
+        self._own_sessions: list[str] = []
+        self._earlier: Keyed = {}
+        self._question: Keyed = {}
+        self._work: Keyed = {}
+        self._resumes = False
+        self._quoted: set[str] = set()
+        self.revisions: Revisions = {}
+        self.errors: list[str] = []
+        # How many of its session's erasures the thread had followed when the turn began.
+        self.seen = thread.marker.seen if thread.marker else 0
+        # Whether the turn's session or its question has been erased since it began.
+        self.is_forgotten = False
+
+    @property
+    def has_erasures(self) -> bool:
+        return any(not self._histories[name].is_empty for name in self._own_sessions)
+
+    @property
+    def is_deleted(self) -> bool:
+        """Whether `chat.forget` has deleted this thread, so that all that it holds was written again by a late turn."""
+        mark = deletion_of(self._root or "")
+        return any(mark in self._histories[name].digests for name in self._own_sessions)
+
+    def open(self, start: Start, earlier: Keyed, question: Keyed, *, began_earlier: bool) -> None:
+        """Link the thread, and follow what has been erased since it was last used."""
+        if not self._ledger or not (self._thread.id or self._thread.is_inherited):
+            return
+        self._earlier, self._question, self._resumes = earlier, question, start.resumes
+        self._work = {key: item for key, item in start.messages.items() if key not in earlier and key not in question}
+        with self._reporting():
+            self._links = {link.session_id: link for link in self._read_links(self._ledger)}
+            own = list(dict.fromkeys([self._ids.session_id, *self._links]))
+            quoted = [pair for message in start.messages.values() for pair in revising.quoted_in(message) or ()]
+            self._histories = self._ledger.histories([*own, *(session_id for session_id, _ in quoted)])
+            self._own_sessions, self._quoted = own, {item for _, item in quoted}
+            self._follow({name: self._followed(name) for name in own}, began_earlier)
+            if not began_earlier:
+                self.seen = self._histories[self._ids.session_id].count
+            self._update_links(began_earlier)
+
+    def refresh(self) -> None:
+        """Follow what has been erased since the last look."""
+        if self._ledger and self._own_sessions:
+            with self._reporting():
+                before = {name: history.count for name, history in self._histories.items()}
+                self._histories = self._ledger.histories(before)
+                if any(history.count != before[name] for name, history in self._histories.items()):
+                    self._follow(before, began_earlier=True)
+
+    def was_deleted_meanwhile(self) -> bool:
+        if self._ledger and self._own_sessions:
+            with self._reporting():
+                self._histories |= self._ledger.histories(self._own_sessions)
+        return self.is_deleted
+
+    def sight(self) -> Sight | None:
+        if not self._histories:
+            return None
+        shown = revising.revised(self._earlier, self.revisions)
+        is_opaque = any(key in self._by_words() or is_summary(message) for key, message in shown.items())
+        counts = {name: history.count for name, history in self._histories.items()}
+        context = None if is_opaque else {*map(digest, shown), *self._quoted}
+        return Sight(counts, set(map(digest, self._question)), context, self._own_sessions)
+
+    def note_quoted(self, quoted: Collection[tuple[str, str]]) -> None:
+        """A search has shown the model these messages, each as its session's id and its digest."""
+        if not self._ledger:
+            return
+        sessions = {session_id for session_id, _ in quoted}
+        self._quoted.update(item for _, item in quoted)
+        with self._reporting():
+            self._histories = self._ledger.histories(sessions - self._histories.keys()) | self._histories
+            links = []
+            for name in sessions if self._thread.id and self._root else ():
+                items = sorted(item for session_id, item in quoted if session_id == name)
+                link = self._new_link(name, self._ids.user_id)
+                links.append(link._replace(key=digest(link.key, *items), quoted=items))
+            self._ledger.link(links)
+
+    def note_stored(self, session_id: str, user_id: str | None) -> None:
+        """An overridden `add` may have stored the turn under other ids than its own."""
+        if self._ledger and self._thread.id and self._root and session_id not in self._links:
+            with self._reporting():
+                seen = self._ledger.histories([session_id])[session_id].count
+                self._ledger.link([self._new_link(session_id, user_id)._replace(seen=seen)])
+
+    def has_lost_any(self, request: StoreRequest) -> bool:
+        """For a turn that is not stored: whether anything that its model was shown has been erased since."""
+        if self._own_sessions and not self.is_forgotten:
+            with self._reporting():
+                return loss_of(self._memory._log, request, self._ids.session_id) is not Loss.NOTHING
+        return self.is_forgotten
+
+    def withdraw(self, keys: Iterable[str]) -> None:
+        """Have later turns show these messages only as far as the memory holds them."""
+        if self._ledger and self._own_sessions:
+            with self._reporting():
+                digests = [digest(key) for key in keys if has_id(key)]
+                self._ledger.record(self._ids.session_id, Erasure(digests, is_echo=True))
+
+    def _read_links(self, ledger: Ledger) -> list[Link]:
+        if self._root is None:
+            return anchored_links(ledger, self._thread)
+        return [link for link in ledger.links(thread_id=self._thread.id) if link.root == self._root]
+
+    def _followed(self, session_id: str) -> int:
+        marker = self._thread.marker
+        if marker and marker.ids.session_id == session_id:
+            return marker.seen
+        return self._links[session_id].seen if session_id in self._links else self._histories[session_id].count
+
+    def _follow(self, followed: dict[str, int], began_earlier: bool) -> None:
+        erased = {item for name in self._own_sessions for item in self._histories[name].digests}
+        news = [item for name in self._own_sessions if (item := self._histories[name].since(followed[name]))]
+        is_whole, new = any(item.is_whole for item in news), {item for each in news for item in each.digests}
+        if began_earlier and (is_whole or not new.isdisjoint(map(digest, self._question))):
+            self.is_forgotten = True
+        if news and (
+            echoes := [key for key in self._echoes(new, is_whole, began_earlier) if digest(key) not in erased]
+        ):
+            erased.update(map(digest, echoes))
+            self.withdraw(echoes)
+
+        held = functools.cache(self._held)
+        by_words = self._by_words() if self.has_erasures else set()
+        revisions = revising.revise_searches(self._earlier | self._work, self._histories)
+        revisions |= revising.revise_turns(self._earlier, erased, by_words, held)
+        # A question that the user is asking just now is shown, even if its session has gone.
+        if self.is_forgotten and (self._resumes or not erased.isdisjoint(map(digest, self._question))):
+            revisions |= revising.revise_question(self._question, erased | set(map(digest, self._question)), held())
+        self.revisions = revising.with_chain_broken(self._earlier, revisions)
+
+    def _echoes(self, new: set[str], is_whole: bool, began_earlier: bool) -> list[str]:
+        """The keys of messages that the memory never held, and that may repeat what it has newly erased."""
+        if is_whole:
+            return list(self._earlier)
+        echoes = []
+        if not new <= set(map(digest, self._earlier)):  # Some of it is no longer in the thread in its own words.
+            echoes += [key for key, message in self._earlier.items() if is_summary(message)]
+        if not self._thread.finished and not began_earlier:  # That turn never checked its own reply.
+            echoes += [key for turn in list(revising.turns_of(self._earlier))[-1:] for key in turn]
+        return echoes
+
+    def _by_words(self) -> set[str]:
+        return {key for key in self._thread.messages if not has_id(key) or not self._thread.has_stored_ids}
+
+    def _held(self) -> Held:
+        return Held(
+            [record for name in self._own_sessions for record in self._memory._records(name, self._ids.user_id)]
+        )
+
+    def _update_links(self, began_earlier: bool) -> None:
+        assert self._ledger is not None
+        if self._root is None:
+            anchors = {digest(key) for key in revising.revised(self._thread.messages, self.revisions)}
+            kept = [link.root for link in self._links.values() if link.root in anchors]
+            self._root = next(iter(kept or [digest(key) for key in self._question if has_id(key)]), None)
+        if not self._thread.id or not self._root:
+            return
+        links = {name: link._replace(root=self._root) for name, link in self._links.items()}
+        own, old = self._new_link(self._ids.session_id, self._ids.user_id), links.get(self._ids.session_id)
+        if old is None or (own.user and not old.user):
+            links[own.session_id] = own._replace(seen=self.seen)
+        if not began_earlier:
+            links = {name: link._replace(seen=self._histories[name].count) for name, link in links.items()}
+        changed, self._links = [link for name, link in links.items() if link != self._links.get(name)], links
+        self._ledger.link(changed)
+
+    def _new_link(self, session_id: str, user_id: str | None) -> Link:
+        assert self._thread.id and self._root
+        return new_link(self._thread.id, self._root, session_id, user_id, is_saved=self._thread.is_surely_saved)
+
+    @contextmanager
+    def _reporting(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # A user's backend can raise anything.
+            logger.warning("This turn's thread could not be kept in step with the memory. %s", with_frames(error))
+            self.errors = list(dict.fromkeys([*self.errors, describe(error)]))
