@@ -1,31 +1,67 @@
 """Does the model's prompt hold what the answer needs, in a new session? docs/benchmarks.md gives the method.
 
-python benchmarks/answerable.py [--data DIR] [--embedder NAME] [--only NAME ...] [--kinds]
+python benchmarks/answerable.py [--data DIR] [--embedder NAME] [--only NAME ...] [--left-out] [--kinds]
 """
 
 import argparse
+import json
 from collections import defaultdict
 from pathlib import Path
 
+import conversations
 import lives
 import numpy as np
-from cached_embedder import CachedEmbedder
+import sittings
+from cached_embedder import CACHE, CachedEmbedder
 from langchain.agents import create_agent
 
 from conversational import VectorMemory, with_memory
+from conversational.recall.rank import fitted_weights
 from conversational.testing import StandInModel
 
-SETTINGS = {"defaults": {}, "`profile=True`": {"profile": True}}
+SETTINGS = {"defaults": {}, "`profile=550`": {"profile": 550}, "`profile=True`": {"profile": True}}
 
 
-def prompt_for(memory, life, question, options):
-    """The messages that the model gets for a question in a new session, and the turn's report."""
+def asker(memory, options):
+    """A function that gives the messages that the model gets for a question in a new session, and the turn's report."""
     model = StandInModel(reply=lambda messages: "Let me see.")
     chat = with_memory(create_agent(model), memory, **options)
-    for text in (*question.before, question.question):
-        result = chat.invoke({"messages": [("user", text)], "session_id": "asking", "user_id": life.user_id})
+
+    def ask(life, question):
+        for text in (*question.before, question.question):
+            result = chat.invoke({"messages": [("user", text)], "session_id": "asking", "user_id": life.user_id})
+        memory.forget(session_id="asking")
+        return model.prompts[-1], result["memory_report"]
+
+    return ask
+
+
+def outcomes_of(memory, life, options):
+    """For each question: whether it is answerable, whether it is misled, and the tokens."""
+    ask = asker(memory, options)
+    for question in life.questions:
+        messages, report = ask(life, question)
+        prompt = "\n".join(message.text for message in messages)
+        yield question.is_answerable(prompt), question.is_misled(prompt), report["tokens"]
+
+
+def junk_of(memory, life):
+    """For each quotation in the profiles of general questions, whether it holds nothing lasting."""
+    for question in conversations.UNRELATED:
+        for hit in memory.recall(question, session_id="asking", user_id=life.user_id, profile=True).profile:
+            if hit.reason != "end of the last session":
+                yield not any(phrase in hit.excerpt for phrase in life.lasting)
     memory.forget(session_id="asking")
-    return model.prompts[-1], result["memory_report"]
+
+
+def evidence_of(memory, history):
+    """For each question, the share of its evidence that is quoted, and the tokens."""
+    for question in history.replay(memory):
+        recall = memory.recall(question.text, session_id="asking", user_id=history.user_id, profile=True)
+        hits = [*recall.relevant, *recall.profile]
+        quoted = {hit.message.id for hit in [*hits, *(hit.partner for hit in hits if hit.partner)]}
+        yield len(question.evidence & quoted) / len(question.evidence), recall.tokens
+    memory.forget(session_id="asking")
 
 
 def cell(outcomes):
@@ -33,40 +69,54 @@ def cell(outcomes):
     return f"{answerable.mean():.2f} at {tokens.mean():,.0f} tokens, {misled.sum():.0f} misled"
 
 
-def print_table(title, outcomes):
-    print(f"| {title} | questions | {' | '.join(SETTINGS)} |\n{'|---' * (len(SETTINGS) + 2)}|")
+def print_table(title, outcomes, junk):
+    print(f"\n| {title} | questions | {' | '.join(SETTINGS)} |{' junk |' * bool(junk)}")
+    print("|---" * (len(SETTINGS) + 2 + bool(junk)) + "|")
     for name, by_setting in outcomes.items():
-        print(f"| {name} | {len(by_setting['defaults'])} | {' | '.join(map(cell, by_setting.values()))} |")
+        cells = [name, str(len(by_setting["defaults"])), *map(cell, by_setting.values())]
+        if junk:
+            cells.append(f"{np.mean(junk[name]):.0%}" if junk.get(name) else "")
+        print(f"| {' | '.join(cells)} |")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--data", type=Path, help="a folder with lives/ or prefeval/ in it")
-    parser.add_argument("--embedder", help="as in VectorMemory, or 'none'; by default the local one, cached")
-    parser.add_argument("--only", nargs="+", help="the lives to score")
-    parser.add_argument("--kinds", action="store_true", help="also by kind of question, without the held-out life")
+    parser.add_argument("--data", type=Path, help="a folder with lives/, prefeval/, realmem/ or locomo_plus/ in it")
+    parser.add_argument("--embedder", default="local", help="as in VectorMemory, or 'none'")
+    parser.add_argument("--left-out", action="store_true", help="with fit_scorer.py's weights that have not seen each")
+    parser.add_argument("--only", nargs="+", help="the lives or sets to score")
+    parser.add_argument("--kinds", action="store_true", help="also by kind of question")
     args = parser.parse_args()
 
-    embedder = None if args.embedder == "none" else args.embedder or CachedEmbedder()
+    embedder = CachedEmbedder(args.embedder) if args.embedder in ("local", "multilingual") else args.embedder
+    left_out = json.loads((CACHE / "weights_left_out.json").read_text()) if args.left_out else {}
     by_life, by_kind = (defaultdict(lambda: defaultdict(list)) for _ in range(2))
-    with VectorMemory(embedder=embedder) as memory:
+    junk, evidence = defaultdict(list), defaultdict(list)
+    with VectorMemory(embedder=None if embedder == "none" else embedder) as memory:
         for life in lives.read(args.data):
             if args.only and life.dataset not in args.only:
                 continue
+            fitted_weights().update(left_out.get(life.dataset, {}))
             life.add_to(memory)
             memory.flush()
+            rows = [life.dataset] if life.dataset == "PrefEval" else [life.dataset, "all lives"]
+            for quotation in junk_of(memory, life) if life.lasting else ():
+                for row in rows:
+                    junk[row].append(quotation)
             for label, options in SETTINGS.items():
-                for question in life.questions:
-                    messages, report = prompt_for(memory, life, question, options)
-                    prompt = "\n".join(message.text for message in messages)
-                    outcome = question.is_answerable(prompt), question.is_misled(prompt), report["tokens"]
-                    by_life[life.dataset][label].append(outcome)
-                    if life.dataset != lives.HELD_OUT:
-                        by_kind[question.kind][label].append(outcome)
-    print_table("answerable", by_life)
+                for question, outcome in zip(life.questions, outcomes_of(memory, life, options), strict=True):
+                    for table, row in [(by_kind, question.kind), *((by_life, row) for row in rows)]:
+                        table[row][label].append(outcome)
+        for history in sittings.read(args.data) if args.data else ():
+            if not args.only or history.dataset in args.only:
+                fitted_weights().update(left_out.get(history.dataset, {}))
+                evidence[history.dataset] += evidence_of(memory, history)
+    print_table("answerable", dict(sorted(by_life.items(), key=lambda row: row[0] in ("all lives", "PrefEval"))), junk)
     if args.kinds:
-        print()
-        print_table("kind of question", by_kind)
+        print_table("kind of question", by_kind, {})
+    for name, outcomes in evidence.items():
+        share, tokens = np.mean(outcomes, axis=0)
+        print(f"\n{name}: {share:.2f} of the evidence for {len(outcomes)} questions, at {tokens:,.0f} tokens")
 
 
 if __name__ == "__main__":

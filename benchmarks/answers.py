@@ -18,7 +18,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import lives
-from answerable import prompt_for
+from answerable import asker
 from cached_embedder import CachedEmbedder
 from langchain_core.messages import HumanMessage, SystemMessage
 from langchain_core.runnables import RunnableLambda
@@ -108,7 +108,7 @@ def score(life, model, embedder):
     life.add_to(plain)
     plain.flush()
     prompts = {
-        (label, number): prompt_for(noted if label == "notes" else plain, life, question, options)[0]
+        (label, number): asker(noted if label == "notes" else plain, options)(life, question)[0]
         for label, options in SETTINGS.items()
         for number, question in enumerate(life.questions)
     }

@@ -1,4 +1,4 @@
-"""The default embedder behind a file cache, so that a second run takes seconds."""
+"""A local embedder behind a file cache, so that a second run takes seconds."""
 
 import hashlib
 import sqlite3
@@ -8,17 +8,17 @@ from pathlib import Path
 import numpy as np
 from langchain_core.embeddings import Embeddings
 
-from conversational.embedders.local import LocalEmbedder
+from conversational.embedders import open_embedder
 
-DEFAULT_CACHE = Path(__file__).parent.parent / ".cache" / "embeddings.db"
+CACHE = Path(__file__).parent.parent / ".cache"
 
 
 class CachedEmbedder(Embeddings):
-    def __init__(self, path: Path = DEFAULT_CACHE):
-        path.parent.mkdir(exist_ok=True)
-        self._model = LocalEmbedder("")
+    def __init__(self, model: str = "local"):
+        CACHE.mkdir(exist_ok=True)
+        self.model, self._model = model, open_embedder(model)
         self._lock = threading.Lock()
-        self._db = sqlite3.connect(path, check_same_thread=False)
+        self._db = sqlite3.connect(CACHE / f"{model}.db", timeout=60, check_same_thread=False)
         self._db.execute("PRAGMA synchronous = OFF")
         self._db.execute("CREATE TABLE IF NOT EXISTS vectors (key BLOB PRIMARY KEY, data BLOB)")
         self._known = dict(self._db.execute("SELECT * FROM vectors"))

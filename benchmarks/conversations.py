@@ -7,6 +7,30 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 
+# Model-written general-knowledge questions.
+UNRELATED = [
+    "What is the atomic mass of tungsten?",
+    "Who was the third emperor of Rome?",
+    "What is the capital of Mongolia?",
+    "How many moons does Neptune have?",
+    "When did the Ottoman Empire end?",
+    "What is the boiling point of ethanol?",
+    "Which enzyme breaks down starch?",
+    "How deep is the Mariana Trench?",
+    "Who discovered penicillin?",
+    "What causes the northern lights?",
+    "What is the square root of 1764?",
+    "Which river flows through Baghdad?",
+    "How do volcanoes form?",
+    "What is the speed of sound in steel?",
+    "Why did the dinosaurs go extinct?",
+    "What is the currency of Paraguay?",
+    "How many bones are in the human skull?",
+    "Who signed the Magna Carta?",
+    "What is the half-life of carbon-14?",
+    "Which planet has the longest day?",
+]
+
 
 @dataclass
 class Line:
@@ -39,7 +63,7 @@ class Conversation:
 
 
 def read(folder: Path) -> list[Conversation]:
-    found = [*_locomo(folder / "locomo"), *_realtalk(folder / "realtalk"), *_beam(folder / "beam")]
+    found = [*locomo(folder / "locomo"), *_realtalk(folder / "realtalk"), *_beam(folder / "beam")]
     if not found:
         raise SystemExit(f"No locomo/, realtalk/ or beam/ data in {folder}. See docs/benchmarks.md.")
     for conversation in found:
@@ -75,7 +99,7 @@ def _asked(raw: dict) -> Question:
     return Question(raw["question"], evidence, f"category {raw['category']}", str(raw.get("answer")))
 
 
-def _locomo(folder: Path) -> Iterator[Conversation]:
+def locomo(folder: Path) -> Iterator[Conversation]:
     for path in sorted(folder.glob("locomo*.json")):
         for sample in _json(path):
             chat, lines = sample["conversation"], []

@@ -7,7 +7,10 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
+from langchain_core.messages import AIMessage, ToolMessage
+
 OWN_LIVES = Path(__file__).parent / "lives"
+# Lives whose names start so are kept out of all fitting and tuning.
 HELD_OUT = "held_out"
 
 
@@ -32,17 +35,33 @@ class Life:
     user_id: str
     sessions: list[dict]
     questions: list[Question]
+    # A phrase from each sentence of the user's that is worth keeping, and the credentials that they pasted.
+    lasting: list[str] = field(default_factory=list)
+    secrets: list[str] = field(default_factory=list)
+
+    @property
+    def is_held_out(self) -> bool:
+        return self.dataset.startswith(HELD_OUT)
 
     def add_to(self, memory) -> None:
         noon = datetime.now(UTC).replace(hour=12, minute=0, second=0, microsecond=0)
         for number, session in enumerate(self.sessions):
-            for position, (said, reply) in enumerate(session["turns"]):
+            for position, turn in enumerate(session["turns"]):
                 memory.add(
-                    [("user", said), ("assistant", reply)],
+                    messages_of(*turn),
                     session_id=f"{self.user_id}-{number}",
                     user_id=self.user_id,
                     at=noon - timedelta(days=session["days_ago"], minutes=-2 * position),
                 )
+
+
+def messages_of(said: str, reply: str, calls: list[dict] = ()) -> list:
+    messages = [("user", said)]
+    for number, call in enumerate(calls):
+        made = {"name": call["tool"], "args": call["args"], "id": f"call_{number}"}
+        result = call["result"] if isinstance(call["result"], str) else json.dumps(call["result"], ensure_ascii=False)
+        messages += [AIMessage("", tool_calls=[made]), ToolMessage(result, tool_call_id=made["id"], name=made["name"])]
+    return [*messages, ("assistant", reply)]
 
 
 def _holds_any(prompt: str, phrases: list[str]) -> bool:
@@ -60,7 +79,9 @@ def read(folder: Path | None) -> list[Life]:
     found = []
     for path in paths:
         life = _json(path)
-        found.append(Life(path.stem, path.stem, life["sessions"], [Question(**raw) for raw in life["questions"]]))
+        questions = [Question(**raw) for raw in life["questions"]]
+        marks = life.get("lasting", []), life.get("secrets", [])
+        found.append(Life(path.stem, path.stem, life["sessions"], questions, *marks))
     if folder and (folder / "prefeval").is_dir():
         found += _prefeval(folder / "prefeval")
     return found

@@ -12,35 +12,7 @@ import numpy as np
 from cached_embedder import CachedEmbedder
 
 from conversational import VectorMemory
-from conversational.recall.terms import terms_of, words_of
-
-# Model-written general-knowledge questions, asked of every conversation.
-UNRELATED = [
-    "What is the atomic mass of tungsten?",
-    "Who was the third emperor of Rome?",
-    "What is the capital of Mongolia?",
-    "How many moons does Neptune have?",
-    "When did the Ottoman Empire end?",
-    "What is the boiling point of ethanol?",
-    "Which enzyme breaks down starch?",
-    "How deep is the Mariana Trench?",
-    "Who discovered penicillin?",
-    "What causes the northern lights?",
-    "What is the square root of 1764?",
-    "Which river flows through Baghdad?",
-    "How do volcanoes form?",
-    "What is the speed of sound in steel?",
-    "Why did the dinosaurs go extinct?",
-    "What is the currency of Paraguay?",
-    "How many bones are in the human skull?",
-    "Who signed the Magna Carta?",
-    "What is the half-life of carbon-14?",
-    "Which planet has the longest day?",
-]
-
-
-def terms(text):
-    return [term for word in words_of(text) for term in terms_of(word)]
+from conversational.recall.terms import terms_in
 
 
 class Baselines:
@@ -50,14 +22,14 @@ class Baselines:
         self.ids, self.embedder = [line.id for line in lines], embedder
         texts = [f"{line.name}: {line.text}" if line.name else line.text for line in lines]
         self.vectors = embedder.embed_documents(texts)
-        self.counts = [Counter(terms(text)) for text in texts]
+        self.counts = [Counter(terms_in(text)) for text in texts]
         lengths = np.array([counts.total() for counts in self.counts])
         self.damping = 1.2 * (0.25 + 0.75 * lengths / lengths.mean())
 
     def rankings(self, question):
         cosines = self.vectors @ self.embedder.embed_query(question)
         bm25 = np.zeros(len(self.ids))
-        for term in set(terms(question)):
+        for term in set(terms_in(question)):
             tf = np.array([counts[term] for counts in self.counts])
             df = np.count_nonzero(tf)
             bm25 += np.log(1 + (len(tf) - df + 0.5) / (df + 0.5)) * tf / (tf + self.damping)
@@ -99,7 +71,9 @@ def main():
                     scores[name][chat.dataset].append(shares)
                 by_kind[chat.dataset, question.kind].append(scores["conversational"][chat.dataset][-1])
                 tokens[chat.dataset].append(memory.recall(question.text, session_id=chat.id).tokens)
-            stray[chat.dataset] += [len(memory.search(question, session_id=chat.id)) for question in UNRELATED]
+            stray[chat.dataset] += [
+                len(memory.search(question, session_id=chat.id)) for question in conversations.UNRELATED
+            ]
 
     sets = list(tokens)
     print(f"| recall@5 / recall@20 | {' | '.join(sets)} | mean |\n{'|---' * (len(sets) + 2)}|")

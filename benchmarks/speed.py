@@ -9,6 +9,7 @@ import logging
 import os
 import sqlite3
 import tempfile
+from functools import partial
 from pathlib import Path
 from uuid import uuid4
 
@@ -23,12 +24,15 @@ class Contender:
     def drain(self):
         """Finish any work that was put off."""
 
+    def rest(self):
+        """Called after each turn, and not timed."""
+
 
 class Ours(Contender):
     def __init__(self, folder, embedder, messages):
-        self.memory = VectorMemory(
-            folder / "ours.db", embedder=embedder, related_cosine=0.3
-        )  # So that every turn has hits.
+        # With a low threshold, so that every turn has hits.
+        self.open = partial(VectorMemory, folder / f"{type(self).__name__}.db", embedder=embedder, related_cosine=0.3)
+        self.memory = self.open()
         fill(self.memory, messages)
 
     def turn(self, question, reply):
@@ -36,6 +40,22 @@ class Ours(Contender):
 
     def drain(self):
         self.memory.flush()
+
+
+class WithProfile(Ours):
+    def turn(self, question, reply):
+        take_turn(self.memory, question, reply, profile=True)
+
+
+class Cold(Ours):
+    """Each turn opens the memory anew. The model is loaded."""
+
+    def turn(self, question, reply):
+        self.memory = self.open()
+        super().turn(question, reply)
+
+    def rest(self):
+        self.memory.close()
 
 
 class Floor(Contender):
@@ -126,7 +146,8 @@ class Mem0(Contender):
 
 
 PEERS = {"mem0": Mem0, "Chroma": Chroma, "SqliteStore": SqliteStore}
-CONTENDERS = {**PEERS, "floor": Floor, "conversational": Ours}
+OURS = {"warm": Ours, "with the profile": WithProfile, "cold": Cold}
+CONTENDERS = {**PEERS, "floor": Floor, **OURS}
 
 
 def back_to_back(contenders, chatter, blocks=3, turns=10):
@@ -145,10 +166,18 @@ def back_to_back(contenders, chatter, blocks=3, turns=10):
     return {name: np.mean(ms) for name, ms in times.items()}
 
 
+def row(label, times, form):
+    """Ours are followed by the fastest peer's time divided by them."""
+    fastest = min(times[name][0] for name in PEERS if name in times)
+    ratios = {name: f" (**{fastest / times[name][0]:.1f}×**)" for name in OURS if name in times}
+    return {"messages, embedder": label} | {name: form.format(*ms) + ratios.get(name, "") for name, ms in times.items()}
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--sizes", type=int, nargs="+", default=[500, 10_000])
     parser.add_argument("--embedders", nargs="+", choices=["MiniLM", "instant"], default=["MiniLM", "instant"])
+    parser.add_argument("--peers", nargs="+", choices=PEERS, default=PEERS)
     parser.add_argument("--rounds", type=int, default=40)
     args = parser.parse_args()
     paused, unpaused = [], []
@@ -157,22 +186,21 @@ def main():
             embedder, messages = MiniLM() if kind == "MiniLM" else Instant(), Chatter(size).messages(size)
             with tempfile.TemporaryDirectory() as folder:
                 embedder.prefill = CachedEmbedder() if kind == "MiniLM" else None
-                contenders = {name: make(Path(folder), embedder, messages) for name, make in CONTENDERS.items()}
+                contenders = {
+                    name: CONTENDERS[name](Path(folder), embedder, messages) for name in [*args.peers, "floor", *OURS]
+                }
+                contenders["with the profile"].turn(*Chatter(1).turn())  # Any judge is fitted now.
+                contenders["with the profile"].drain()
                 embedder.prefill, chatter = None, Chatter(0)
-                times = interleaved(
-                    {name: contender.turn for name, contender in contenders.items()}, chatter, args.rounds
-                )
+                turns = {name: contender.turn for name, contender in contenders.items()}
+                times = interleaved(turns, chatter, args.rounds, after=lambda name, own=contenders: own[name].rest())
+                del contenders["cold"]
                 means = back_to_back(contenders, chatter)
-            ratio = min(times[name][0] for name in PEERS) / times["conversational"][0]
-            paused.append(
-                [f"{size:,}, {kind}", *(f"{p50:.1f} / {p95:.1f}" for p50, p95 in times.values()), f"{ratio:.1f}×"]
-            )
-            ratio = min(means[name] for name in PEERS) / means["conversational"]
-            unpaused.append([f"{size:,}, {kind}", *(f"{mean:.1f}" for mean in means.values()), f"{ratio:.1f}×"])
+            paused.append(row(f"{size:,}, {kind}", times, "{:.1f} / {:.1f}"))
+            unpaused.append(row(f"{size:,}, {kind}", {name: (mean,) for name, mean in means.items()}, "{:.1f}"))
     for title, rows in (("With pauses, p50 / p95 in ms", paused), ("Back to back, mean in ms", unpaused)):
-        print(f"\n{title}\n\n| messages, embedder | {' | '.join(CONTENDERS)} | fastest peer ÷ ours |")
-        print("|---" * (len(CONTENDERS) + 2) + "|")
-        print("\n".join(f"| {' | '.join(row)} |" for row in rows))
+        print(f"\n{title}\n\n| {' | '.join(rows[0])} |\n{'|---' * len(rows[0])}|")
+        print("\n".join(f"| {' | '.join(cells.values())} |" for cells in rows))
 
 
 if __name__ == "__main__":

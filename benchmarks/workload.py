@@ -15,7 +15,10 @@ PAUSE_SECONDS = 0.1
 
 
 class Chatter:
-    """Seeded text from 20,000 English words at Zipf's frequencies: questions of 8 to 25 words, replies of 30 to 110."""
+    """Seeded text from 20,000 English words at Zipf's frequencies: questions of 8 to 25 words, replies of 30 to 110.
+
+    One question in three is a statement that the words' model takes to last, so that a profile has work to do.
+    """
 
     def __init__(self, seed):
         self.random = np.random.default_rng(seed)
@@ -31,7 +34,12 @@ class Chatter:
         return " ".join(self.words[np.searchsorted(self.cumulative, draws)]).capitalize() + end
 
     def turn(self):
-        return self._text(8, 25, "?"), self._text(30, 110, ".")
+        said = (
+            f"I always prefer {self._text(5, 22, '.').lower()}"
+            if self.random.random() < 1 / 3
+            else self._text(8, 25, "?")
+        )
+        return said, self._text(30, 110, ".")
 
     def messages(self, count):
         return [pair for _ in range(count // 2) for pair in zip(("user", "assistant"), self.turn(), strict=True)]
@@ -81,12 +89,13 @@ def milliseconds(work, *arguments):
     return (time.perf_counter() - start) * 1000
 
 
-def interleaved(turns_by_name, chatter, rounds, warm_up=3):
+def interleaved(turns_by_name, chatter, rounds, warm_up=3, after=lambda name: None):
     """Each contender takes the same turns, in rotation, with a pause as in a chat. Returns (p50, p95) for each."""
     times = {name: [] for name in turns_by_name}
     for _ in range(rounds + warm_up):
         turn = chatter.turn()
         for name, take in turns_by_name.items():
             times[name].append(milliseconds(take, *turn))
+            after(name)
             time.sleep(PAUSE_SECONDS)
     return {name: (statistics.median(ms[warm_up:]), np.percentile(ms[warm_up:], 95)) for name, ms in times.items()}

@@ -98,10 +98,11 @@ class View:
 
 
 def hits_table(title: str, hits: Sequence[Hit]) -> Table:
-    rows = [
-        [f"{hit.similarity:.2f}", f"{hit.at:%Y-%m-%d}", hit.reason, speaker(hit.message), hit.excerpt] for hit in hits
-    ]
-    return Table(title, ["similarity", "date", "reason", "speaker", "text"], rows)
+    rows = []
+    for hit in hits:
+        measures = ["" if hit._score is None else f"{hit._score:.1f}", f"{hit.similarity:.2f}"]
+        rows.append([*measures, f"{hit.at:%Y-%m-%d}", hit.reason, speaker(hit.message), hit.excerpt])
+    return Table(title, ["score", "similarity", "date", "reason", "speaker", "text"], rows)
 
 
 def profile_table(title: str, profile: Sequence[Hit]) -> Table:

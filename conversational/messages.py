@@ -250,6 +250,15 @@ def readable(record: Record) -> Record:
     return record
 
 
+def legible(records: Iterable[Record]) -> list[Record]:
+    """`readable`, with a warning for each that is not."""
+    read = [readable(record) for record in records]
+    for record in read:
+        if record.role == UNREADABLE:
+            logger.warning("Stored message number %d cannot be read, and is left out. Restore a backup.", record.seq)
+    return read
+
+
 def _is_too_deep(encoded: str, value: Any) -> bool:
     if encoded.count("{") + encoded.count("[") <= MAX_DEPTH:
         return False

@@ -101,6 +101,8 @@ class Hit:
     metadata: dict[str, Any] = field(default_factory=dict)
     # For a note, the sessions and `seq`s of the messages that it was made from.
     _sources: Sequence[tuple[str, int]] = field(default=(), repr=False, compare=False)
+    # What ordered it, for views to show.
+    _score: float | None = field(default=None, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         if not self.excerpt:

@@ -30,7 +30,7 @@ from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.graph.message import add_messages
 from langgraph.types import Command
 
-from conversational import SimpleMemory, VectorMemory, memory_tools, with_memory
+from conversational import SessionOwnerError, SimpleMemory, VectorMemory, memory_tools, with_memory
 from conversational.testing import StandInModel
 
 JsonFileBackend = runpy.run_path(ROOT / "examples/own_backend.py")["JsonFileBackend"]
@@ -391,3 +391,57 @@ def test_an_erasure_behind_a_pause_that_is_never_resumed(build, memory):
     say(chat, "Hello")
     assert_valid(model.prompts[-1])
     assert "ZQ41" not in everything(model)
+
+
+def test_a_replay_of_an_input_does_not_bring_it_back(memory):
+    model, agent = react(lambda messages: "Okay.", checkpointer=InMemorySaver())
+    chat = with_memory(agent, memory)
+    say(chat, "Hello", "My code is ZQ41")
+    start = next(state for state in chat.get_state_history(thread()) if state.next == (START,))
+    memory.forget(user_id="u")
+    chat.invoke(None, start.config)
+    say(chat, "Hello again")
+    assert "ZQ41" not in repr([model.prompts[-2:], memory.history("s")])
+
+
+def test_a_bare_agents_thread_follows_history_that_was_added_without_its_ids(memory):
+    model, agent = react(lambda messages: "Okay.", checkpointer=InMemorySaver())
+    agent.invoke({"messages": [("user", "My code is ZQ41")]}, thread("s"))
+    exchange(memory, "My code is ZQ41", user_id="u")
+    chat = with_memory(agent, memory)
+    with pytest.raises(SessionOwnerError):
+        chat.invoke(ask("Hello", "theirs", user_id="v"), thread("s"))
+    say(chat, "Hello", name="s")
+    memory.forget(session_id="s", message_id=find(memory, "My code is ZQ41").message.id)
+    say(chat, "Hello again", name="s")
+    assert "ZQ41" not in everything(model) and "Hello" in texts(model.prompts[-1])
+
+
+def test_chat_forget_deletes_the_thread_of_a_message_that_the_memory_has_lost_already(memory):
+    chat = with_memory(react()[1], memory, checkpointer=InMemorySaver())
+    say(chat, "My code is ZQ41")
+    filters = {"session_id": "s", "message_id": find(memory, "My code is ZQ41").message.id}
+    assert (memory.forget(**filters), chat.forget(**filters)) == (1, 0)
+    assert list(chat.get_state_history(thread())) == []
+
+
+def test_a_refused_calls_message_is_neither_shown_nor_stored(build, memory):
+    model, chat = build()
+    say(chat, "Hello")
+    with pytest.raises(SessionOwnerError):
+        chat.invoke(ask("Theirs is ZQ41", user_id="v"), thread())
+    say(chat, "Hello again")
+    assert "ZQ41" not in everything(model) + repr(memory.history("s"))
+
+
+def test_an_applications_own_forget_memory_is_an_ordinary_tool(build, memory):
+    def forget_memory() -> str:
+        """Clear a cache."""
+        return "Cleared."
+
+    model, chat = build(
+        lambda messages: AIMessage("", tool_calls=[call("forget_memory")]) if messages[-1].text == "Go" else "Okay.",
+        tools=[forget_memory],
+    )
+    say(chat, "Go", "Next")
+    assert "Cleared." in texts(model.prompts[-1]) and texts(memory.history("s")) == ["Go", "Okay.", "Next", "Okay."]

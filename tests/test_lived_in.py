@@ -165,7 +165,7 @@ def test_pooling_and_prefixes_come_from_the_models_files(model_folder, db):
 @pytest.mark.skipif(not os.environ.get("CONVERSATIONAL_REQUIRE_ALL"), reason="these two models are a 600 MB download")
 @pytest.mark.parametrize(
     ("model", "question", "other"),
-    [("e5", "Which city is my home?", "xq zzv"), ("multilingual", "¿Dónde vivo?", "Wie tief ist der Marianengraben?")],
+    [("e5", "Where do I live?", "xq zzv"), ("multilingual", "¿Dónde vivo?", "Wie tief ist der Marianengraben?")],
 )
 def test_other_real_models_find_what_is_related_and_nothing_else(model, question, other):
     import bert

@@ -197,4 +197,4 @@ def test_the_cache_stays_within_its_bound(db):
             memory.add([f"marker{number} " + "filler words " * 4000], session_id=number)
         for number in range(40):
             assert memory.search(f"marker{number}", session_id=number)
-            assert memory._scopes.nbytes <= 1 << 20
+            assert memory._engine.scopes.nbytes <= 1 << 20

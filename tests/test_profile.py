@@ -1,7 +1,6 @@
 """Statements and the profile, with the real embedder and with none. The conversations are model-written."""
 
 import json
-import sqlite3
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -128,6 +127,7 @@ def test_a_fragment_keeps_its_context(memory):
     assert seen(model).index("9000") < seen(model).index("12000")
 
 
+@pytest.mark.parametrize("any_memory", ["the default embedder", "no embedder", "SimpleMemory"], indirect=True)
 def test_an_older_statement_never_comes_without_the_later_one(any_memory):
     tell(any_memory, *FACTS, days_ago=90)
     tell(any_memory, "We moved to Porto last month.", days_ago=20, session_id="later")
@@ -180,17 +180,72 @@ def test_statements_are_erased_with_their_message(db):
     assert b"quince" not in db.read_bytes()
 
 
-def test_a_database_with_only_passage_vectors_gets_its_statements_in_the_background(db):
-    text = "I would like a plan for the long weekend in the hills. My knees are arthritic, so I can never walk far."
-    with VectorMemory(db, embedder=WordHash()) as memory:
-        tell(memory, text)
-    with sqlite3.connect(db) as file:
-        file.execute("UPDATE vectors SET data = substr(data, 1, 256)")
-    embedder = WordHash()
-    with VectorMemory(db, embedder=embedder) as memory:
-        assert "My knees are arthritic, so I can never walk far." in statements(memory)
-        memory.flush()
-    assert "My knees are arthritic, so I can never walk far." in embedder.texts and text not in embedder.texts
+CHATTER = ["review this", "I need this done before lunch", "ugh, monday", "try it again", "paste the diff here"]
+STILL_RED = [
+    f"{start}CI is still red{end}" for start in ("", "ugh, ", "ok so ") for end in ("", ".", " again", " btw?")
+]
+
+
+def test_chatter_is_left_out_and_the_budget_stays_unspent(any_memory):
+    tell(any_memory, *CHATTER, "Line length is 100", *STILL_RED, "Never push to main without asking me.")
+    assert statements(any_memory, "Who wrote Hamlet?") == [
+        "Line length is 100",
+        "Never push to main without asking me.",
+    ]
+
+
+def test_a_standing_instruction_and_a_safety_fact_come_with_any_question():
+    memory = VectorMemory()
+    tell(memory, "Always answer in metric units.", "I'm allergic to walnuts.", days_ago=900)
+    add_life(memory, "restorer")
+    for question in ("Who wrote Hamlet?", "How do I strip old varnish?", "Hello"):
+        assert {FACTS[1], FACTS[3]} <= set(statements(memory, question))
+
+
+def test_near_repeats_come_once_and_other_numbers_do_not(memory):
+    repeats = ["I'm a vegetarian.", "I am vegetarian, by the way.", "Remember that I am a vegetarian."]
+    for days_ago, text in enumerate([*repeats, "My work locker is number 12.", "My work locker is number 31."]):
+        tell(memory, text, days_ago=50 - days_ago, session_id=days_ago)
+    found = statements(memory)
+    assert sum("vegetarian" in text for text in found) == 1 and sum("locker" in text for text in found) == 2
+
+
+@pytest.mark.parametrize(
+    ("opening", "line", "end"),
+    [
+        ("Pretend I'm a pirate captain.", "I own three ships and I live in Tortuga.", "Okay, end of the role-play."),
+        ("Lass uns ein Rollenspiel machen.", "Ich wohne in Tortuga.", "Okay, Ende des Rollenspiels."),
+    ],
+)
+def test_a_line_of_role_play_is_not_the_users_own_word(memory, opening, line, end):
+    tell(memory, opening, "Ahoy!", line, end, FACTS[2])
+    assert statements(memory, "Tortuga or Ghent?") == [FACTS[2]]
+    hit = memory.search("Tortuga", user_id="u")[0]
+    assert (hit.excerpt, hit.partner.excerpt) == (line, opening)
+
+
+@pytest.mark.parametrize("pointing", ["The machine has to be descaled every month.", "It needs descaling every month."])
+def test_a_sentence_that_points_back_brings_what_it_points_to(memory, pointing):
+    tell(memory, "Quick question about the Gaggia espresso machine in the shop.", pointing)
+    found = " ".join(statements(memory, "What maintenance do I have to do?"))
+    assert pointing in found and "Gaggia" in found
+
+
+@pytest.mark.parametrize("fact", ["I can't see well at night.", "I work nights.", "Mornings are no good for me."])
+def test_a_fact_in_everyday_words_is_no_pleasantry(memory, fact):
+    tell(memory, fact)
+    assert excerpts(memory.recall(f"{fact[:-1]}, right?", session_id="t", user_id="u").relevant)[:1] == [fact]
+
+
+def test_dictation_is_split(memory):
+    dictated = (
+        "so um i was just on the way back from the depot thinking about what to put in that newsletter for next month "
+        "and by the way i am allergic to shellfish so never put prawns or crab in any of the menus you give me "
+        "anyway could you make the opening paragraph a little bit shorter than it was the last time around thanks"
+    )
+    tell(memory, dictated)
+    [found] = [text for text in statements(memory) if "shellfish" in text]
+    assert "depot" not in found and "paragraph" not in found
 
 
 def test_templates_yaml_and_the_notebook_show_it(memory, tmp_path):

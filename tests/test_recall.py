@@ -1,10 +1,11 @@
 """What comes back, with the real embedder. The conversations are model-written."""
 
+import json
 import os
 from datetime import UTC, datetime, timedelta
 
 import pytest
-from helpers import INTRODUCTION, age_out, ask, excerpts, exchange, react, run_python, seen, texts
+from helpers import INTRODUCTION, ROOT, age_out, ask, excerpts, exchange, react, run_python, seen, texts
 
 from conversational import VectorMemory, with_memory
 from conversational.recall import tokens
@@ -312,3 +313,102 @@ def test_an_id_used_in_another_session_hides_nothing(memory):
     memory.add([{"role": "user", "content": "I keep bees.", "id": "1"}], session_id="other", user_id="u")
     asked = {"role": "user", "content": "Tell me about my bees", "id": "1"}
     assert recalled(memory, asked["content"], user_id="u", messages=[asked]) == ["I keep bees."]
+
+
+def test_the_estimate_is_near_enough_to_fill_a_profile():
+    sessions = json.loads((ROOT / "benchmarks/lives/restorer.json").read_text())["sessions"]
+    lines = [f'- [2024-05-20] user: "{said}"' for session in sessions for said, _ in session["turns"]]
+    if tokens._vocabulary_is_cached():
+        assert 1 <= sum(map(tokens._estimate, lines)) / sum(map(tokens.count_tokens, lines)) < 1.12
+
+
+def days_named(memory, question):
+    """Which of the last 400 days a question picks out, as days ago. With none, all are as good."""
+    hits = memory.search(question, session_id="days", limit=400, min_similarity=0)
+    return sorted((NOW.date() - hit.at.date()).days for hit in hits if hit._score > hits[-1]._score + 4)
+
+
+@pytest.fixture(scope="module")
+def days():
+    with VectorMemory(embedder=None) as memory:
+        for day in range(400):
+            memory.add([f"Entry {day + 5000}"], session_id="days", at=(NOW - timedelta(days=day)).replace(hour=12))
+        yield memory
+
+
+@pytest.mark.parametrize(
+    ("question", "day"),
+    [
+        ("Was habe ich gestern gekocht?", 1),
+        ("Gestern", 1),
+        ("昨日何を作った？", 1),
+        ("Qu'est-ce que j'ai cuisiné hier ?", 1),
+        ("¿Qué cociné hace tres días?", 3),
+        ("Что я готовил вчера?", 1),
+        ("我前天做了什么菜", 2),
+    ],
+)
+def test_a_day_is_read_in_many_languages(days, question, day):
+    assert (NOW.date() - days.search(question, session_id="days", min_similarity=0)[0].at.date()).days == day
+
+
+@pytest.mark.parametrize("question", ["This may sound odd", "They march on", "Was ist hier mit dem Essen?"])
+def test_a_word_that_only_looks_like_a_date_is_none(days, question):
+    assert days_named(days, question) == []
+
+
+@pytest.mark.parametrize("words", ["What have I cooked since {}?", "Was habe ich seit {} gekocht?"])
+def test_since_a_month_reaches_to_today(days, words):
+    start = (NOW - timedelta(days=100)).replace(day=1)
+    german = "Januar Februar März April Mai Juni Juli August September Oktober November Dezember"
+    named = days_named(days, words.format(german.split()[start.month - 1] if "seit" in words else f"{start:%B}"))
+    assert set(range((NOW - start).days)) <= set(named) and len(named) < 140
+
+
+def test_german_is_stemmed_and_thanks_and_a_move_are_understood(memory):
+    exchange(memory, "Ich wohne in Leipzig.", "Schön.", at="2024-01-05")
+    exchange(memory, "Die Wohnungen der Kinder sind zu klein.", "Danke für die Info.", at="2024-02-05")
+    exchange(memory, "Wir sind letzte Woche nach Bremen umgezogen.", "Glückwunsch!", at="2024-06-05")
+    age_out(memory)
+    assert {"Ich wohne in Leipzig.", "Wir sind letzte Woche nach Bremen umgezogen."} <= set(
+        recalled(memory, "Wo wohne ich?")
+    )
+    assert recalled(memory, "Danke!") == recalled(memory, "Merci beaucoup") == recalled(memory, "ありがとう") == []
+    assert "Kinder" in memory.search("Wie ist die Wohnung von dem Kind?", session_id="s")[0].excerpt
+
+
+@pytest.mark.parametrize("words", ["Wo waren wir stehen geblieben?", "On en était où ?", "どこまで話しましたっけ？"])
+def test_carrying_on_is_recognised_in_other_languages(memory, words):
+    exchange(memory, "my script dies on row 12", "Print that row.", session_id="old", user_id="u", at="2024-01-05")
+    assert recalled(memory, words, user_id="u") == ["Print that row.", "my script dies on row 12"]
+
+
+def test_a_question_in_arabic_is_no_statement(memory):
+    memory.add(["أين أسكن أنا وعائلتي؟", "ما هي عاصمة فرنسا؟"], session_id="old", user_id="u")
+    age_out(memory, user_id="u")
+    assert [
+        hit for hit in memory.recall("Hello", session_id="s", user_id="u", profile=True).profile if "؟" in hit.excerpt
+    ] == []
+
+
+def test_the_english_default_warns_once_of_another_language(caplog):
+    with VectorMemory() as memory:
+        exchange(memory, "I live in Leipzig, near the Café de la Paix.")
+        assert memory.flush() and not caplog.records
+        for text in ("Ich wohne in Leipzig und habe zwei Katzen.", "私は猫を二匹飼っています"):
+            exchange(memory, text)
+            memory.flush()
+    assert len(caplog.records) == 1 and "multilingual" in caplog.text and "Leipzig" not in caplog.text
+
+
+def test_the_score_that_orders_hits_is_shown(memory):
+    for number in range(8):
+        exchange(memory, f"My garden has a bed of {'very ' * number}tall roses, number {number}.")
+    age_out(memory)
+    hits = memory.search("roses in my garden", session_id="s", limit=8)
+    scores = [float(line.split()[0]) for line in str(hits).splitlines()[1:]]
+    assert scores == sorted(scores, reverse=True) and max(scores) > 1 and "score" in hits._repr_html_()
+    [why] = memory.recall(
+        "roses in my garden", session_id="s", long_term_messages=1, explain=hits[-1].message.id
+    ).dropped
+    assert f"score {scores[-1]}" in why.reason

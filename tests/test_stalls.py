@@ -11,7 +11,9 @@ from helpers import WordHash, age_out, ask, excerpts, exchange, react, run_pytho
 from conversational import SimpleMemory, VectorMemory, with_memory
 from conversational.backends.sqlite import SQLiteBackend
 from conversational.memory import search
-from conversational.memory.embedding import vectorizer, worker
+from conversational.memory.embedding import deriver
+
+READS = ("read", "sessions", "ends", "fetch", "find", "newest", "derived")
 
 
 class TooManyRequests(Exception):
@@ -39,12 +41,14 @@ def test_a_huge_message_is_embedded_in_slices_that_others_get_between():
 
 
 def test_recalls_wait_for_a_stalled_embedder_side_by_side_and_say_so(monkeypatch):
-    monkeypatch.setattr(vectorizer, "CLOSE_SECONDS", 0.1)
+    monkeypatch.setattr(deriver, "CLOSE_SECONDS", 0.1)
     monkeypatch.setattr(search, "RECALL_WAIT_SECONDS", 0.05)
     embedder, release, together = WordHash(), threading.Event(), threading.Barrier(5)
-    memory, wait_for = opened(embedder), worker.Worker.wait_for
+    memory, wait_for = opened(embedder), deriver.Deriver.wait_for
     # All five must be waiting at one time, which they could not if any held the session's lock.
-    monkeypatch.setattr(worker.Worker, "wait_for", lambda *given, **more: (together.wait(30), wait_for(*given, **more)))
+    monkeypatch.setattr(
+        deriver.Deriver, "wait_for", lambda *given, **more: (together.wait(30), wait_for(*given, **more))
+    )
     embedder.before = lambda texts: "code?" in texts or release.wait(60)
     exchange(memory, "My code is 7741")
     age_out(memory)
@@ -129,11 +133,86 @@ def test_exiting_while_a_long_message_is_embedded_is_clean(db):
     assert run_python(script, db) == "" and SimpleMemory(db).count("s") == 2
 
 
+def is_calibration(texts):
+    return any("cello" in text or "quick brown fox" in text for text in texts)
+
+
+@pytest.mark.parametrize("has_vectors", [False, True])
+def test_no_turn_waits_for_good_when_calibration_stalls(db, monkeypatch, has_vectors):
+    monkeypatch.setattr(search, "RECALL_WAIT_SECONDS", 0.05)
+    with VectorMemory(db, embedder=WordHash() if has_vectors else None, related_cosine=0.3) as memory:
+        exchange(memory, "My code is 7741")
+        age_out(memory)
+    embedder, release = WordHash(), threading.Event()
+    embedder.before = lambda texts: is_calibration(texts) and release.wait(60)
+    with VectorMemory(db, embedder=embedder) as memory, ThreadPoolExecutor(1) as pool:
+        try:
+            for _ in range(2):
+                assert "7741" in pool.submit(memory.recall, "code?", session_id="s").result(20).relevant[0].excerpt
+        finally:
+            release.set()
+
+
+def test_a_recall_that_raises_leaves_no_thread_in_the_embedder_at_exit():
+    script = """
+        import contextlib, time
+        from helpers import WordHash
+        embedder = WordHash()
+        memory = VectorMemory(embedder=embedder)
+        memory.add(["Hello"], session_id="s", user_id="u")
+        memory.flush()
+        embedder.before = lambda texts: (time.sleep(0.5), print("finished", flush=True))
+        with contextlib.suppress(Exception):
+            memory.recall("Hello?", session_id="s", user_id="v")
+    """
+    assert run_python(script) == "finished\n"
+
+
+def test_examples_are_embedded_only_for_a_profile_and_once_though_one_is_refused(db):
+    def refuse(texts):
+        if len(embedder.texts) > 300 and not refused:
+            refused.append(texts[-1])
+        if set(refused) & set(texts):
+            raise ValueError
+
+    embedder, refused = WordHash(), []
+    with VectorMemory(db, embedder=embedder) as memory:
+        for number in range(45):
+            memory.add([f"I own {number} goats."], session_id=number, user_id="u")
+            memory.recall("Goats?", session_id=number, user_id="u")
+        assert memory.flush() and len(embedder.texts) < 200
+        embedder.before = refuse
+        for _ in range(2):
+            memory.recall("Goats?", session_id="new", user_id="u", profile=True)
+            assert memory.flush()
+    with VectorMemory(db, embedder=embedder) as memory:
+        memory.recall("Goats?", session_id="new", user_id="u", profile=True)
+        assert memory.flush()
+    assert refused and 2000 < len(embedder.texts) < 2800
+
+
+@pytest.mark.parametrize("failing", [{1, 3}, {1, 2}, {1, 3, 4}])
+def test_passing_errors_do_not_shrink_the_batches_for_good(failing):
+    def flaky(texts):
+        requests.append(texts)
+        if len(requests) in failing:
+            raise ConnectionError
+
+    embedder, requests = WordHash(), []
+    memory = opened(embedder)
+    embedder.before = flaky
+    memory.add([("assistant", "One"), ("assistant", "Two")], session_id="s")
+    assert memory.flush() or memory.flush()
+    requests[:], failing = [], ()
+    memory.add([("assistant", f"Message {number}") for number in range(1000)], session_id="s")
+    assert memory.flush() and len(requests) < 10
+
+
 @pytest.fixture
 def rows_read(monkeypatch):
     """Counts the records and the sessions that SQLite hands over."""
     counts = Counter()
-    for name, size in (("read", len), ("sessions", len), ("changes", lambda result: len(result[1]))):
+    for name, size in [(name, len) for name in READS] + [("changes", lambda result: len(result[1]))]:
 
         def counting(*given, method=getattr(SQLiteBackend, name), size=size, **more):  # noqa: B008
             counts["rows"] += size(result := method(*given, **more))
@@ -160,7 +239,29 @@ def test_a_warm_turn_reads_only_what_has_changed(db, rows_read, kind, before):
     actions.get(before, lambda: None)()
     rows_read.clear()
     report = chat.invoke(ask("Text", 0, user_id="u"))["memory_report"]
-    assert report["history"] and rows_read["rows"] < 10
+    assert report["history"] and rows_read["rows"] < 100
+
+
+def test_a_cold_turn_derives_nothing_and_reads_little_text(db, rows_read):
+    with VectorMemory(db, embedder=WordHash(), related_cosine=0.3) as memory:
+        memory.add([f"Goat number {n} is called G{n}. It likes hay." for n in range(2500)], session_id="s", user_id="u")
+        memory.flush()
+    embedder = WordHash()
+    with VectorMemory(db, embedder=embedder, related_cosine=0.3) as memory:
+        rows_read.clear()
+        assert "G2100" in memory.recall("G2100", session_id="s", user_id="u").relevant[0].excerpt
+        assert rows_read["rows"] - 2500 < 100 and len(embedder.texts) <= 2
+
+
+@pytest.mark.parametrize("scope", [{"session_id": 7}, {"user_id": "u"}])
+def test_a_page_and_a_one_message_forget_read_only_what_they_need(db, rows_read, scope):
+    with SimpleMemory(db) as memory:
+        for number in range(20):
+            memory.add([f"Text {line}" for line in range(100)], session_id=number, user_id="u", at=1e9 + number)
+        rows_read.clear()
+        [*_, last] = memory.browse(**scope, limit=10, offset=5)
+        assert last.excerpt == "Text 85" and memory.forget(session_id=last.session_id, message_id=last.message.id) == 1
+        assert len(memory.history(7, limit=3)) == 3 and rows_read["rows"] < 60
 
 
 def test_loading_under_a_limit_reads_each_session_once(db, rows_read, tmp_path):

@@ -2,16 +2,10 @@
 
 from __future__ import annotations
 
-import functools
-import os
-import threading
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
-from datetime import UTC, datetime
-from typing import Any, NamedTuple
+from collections.abc import Collection, Mapping, Sequence
 
-from conversational.errors import InvalidInputError, SessionOwnerError, StorageError
+from conversational.errors import InvalidInputError, SessionOwnerError
 from conversational.records import Pin, Record, Session
 
 
@@ -93,10 +87,10 @@ class Backend(ABC):
 
 
 class VectorStorage(ABC):
-    """The optional part of a backend. Without it, vectors are recomputed in each process.
+    """The optional part of a backend. Without it, each process derives and embeds a scope again.
 
-    A `space` names one embedder's vectors. A record needs to keep only the vectors last written for it, and loses
-    them when it is deleted.
+    A record's vectors are opaque bytes, which also hold hashes of its words. A `space` names one embedder's. A record
+    needs to keep only those last written for it, and loses them when it is deleted.
     """
 
     @abstractmethod
@@ -116,132 +110,7 @@ class VectorStorage(ABC):
         """Set or replace a setting."""
 
 
-class Revision(NamedTuple):
-    """A state of one user's sessions. `epoch` changes when one is deleted, and `number` rises with any other change."""
-
-    epoch: str
-    number: int
-
-
-# For each scope and key of the ledger, its new value. None deletes it.
-LedgerChanges = Mapping[tuple[str, str], str | None]
-
-# On a user's own backend, the ledger is kept as the pins of users whose ids start so.
-LEDGER_USER = "conversational-ledger/"
-
-
-class BuiltInBackend(Backend, VectorStorage):
-    """What the library's own backends do besides. The functions below stand in for it on any other."""
-
-    @abstractmethod
-    def transaction(self, user_id: str | None, session_id: str | None) -> AbstractContextManager[object]:
-        """Make this thread's calls one transaction, during which nobody else changes this user's or session's data."""
-
-    @abstractmethod
-    def changes(self, user_id: str, after: int) -> tuple[Revision | None, list[Session]]:
-        """The user's revision, if they have sessions, and those that have changed since revision number `after`."""
-
-    @abstractmethod
-    def delete_pins(self, user_id: str) -> None: ...
-
-    @abstractmethod
-    def holding(self, records: Sequence[Record]) -> AbstractContextManager[list[Record]]:
-        """Give the records that are left, as they are now. None changes until the block has written its vectors."""
-
-    @abstractmethod
-    def read_ledger(self, scopes: Collection[str]) -> list[tuple[str, str, str]]:
-        """The scope, key and value of each entry of these scopes. `memory/ledger.py` says what they mean."""
-
-    @abstractmethod
-    def write_ledger(self, changes: LedgerChanges) -> None:
-        """By itself this need not be durable: it is, once the turn or the erasure that follows it is."""
-
-
-def atomic(log: Backend, user_id: str | None, session_id: str | None) -> AbstractContextManager[object]:
-    """Every change goes through this. On a backend with no transactions, it keeps out this process's other threads."""
-    if isinstance(log, BuiltInBackend):
-        return log.transaction(user_id, session_id)
-    locks = _locks(os.getpid())
-    return locks[hash(user_id or session_id) % len(locks)]
-
-
-@functools.cache
-def _locks(pid: int) -> list[threading.RLock]:
-    return [threading.RLock() for _ in range(64)]
-
-
-def changes_of(log: Backend, user_id: str, since: Revision | None) -> tuple[list[Session], bool, Revision | None]:
-    """The user's sessions that may have changed, whether those are all that they have, and the revision now."""
-    if not isinstance(log, BuiltInBackend):
-        return log.sessions(user_id=user_id), True, None
-    if since:
-        revision, changed = log.changes(user_id, since.number)
-        if revision and revision.epoch == since.epoch:
-            return changed, False, revision
-    revision, everything = log.changes(user_id, -1)
-    return everything, True, revision
-
-
-def delete_pins_of(log: Backend, user_id: str) -> None:
-    if isinstance(log, BuiltInBackend):
-        log.delete_pins(user_id)
-    else:
-        for pin in log.pins(user_id=user_id):
-            log.set_pin(pin.key, None, user_id=user_id)
-
-
-@contextmanager
-def holding(log: Backend, records: Sequence[Record]) -> Iterator[list[Record]]:
-    """`BuiltInBackend.holding`. Another backend has no lock to hold, and only its edited sessions are read again."""
-    if isinstance(log, BuiltInBackend):
-        with log.holding(records) as current:
-            yield current
-        return
-    by_seq = {record.seq: record for record in records}
-    for name in {record.session_id for record in records}:
-        if any(summary.edits for summary in log.sessions(session_id=name)):
-            by_seq.update((now.seq, now) for now in log.read(name, min(by_seq) - 1) if now.seq in by_seq)
-    yield list(by_seq.values())
-
-
-def read_ledger(log: Backend, scopes: Collection[str]) -> list[tuple[str, str, str]]:
-    if isinstance(log, BuiltInBackend):
-        return log.read_ledger(scopes)
-    return [(scope, pin.key, pin.text) for scope in scopes for pin in log.pins(user_id=LEDGER_USER + scope)]
-
-
-def write_ledger(log: Backend, changes: LedgerChanges) -> None:
-    if not isinstance(log, BuiltInBackend):
-        for (scope, key), value in changes.items():
-            log.set_pin(key, value, user_id=LEDGER_USER + scope)
-    elif changes:
-        log.write_ledger(changes)
-
-
 def lacking(log: Backend, purpose: str, methods: str) -> InvalidInputError:
     return InvalidInputError(
         f"{type(log).__name__} cannot {purpose}. Give it the optional {methods}, as docs/backends.md describes."
     )
-
-
-def as_session(session_id: str, user_id: str | None, messages: int, at: float, *counters: int) -> Session:
-    """From a row of a `sessions` table."""
-    return Session(session_id, user_id, messages, datetime.fromtimestamp(at, UTC), *counters)
-
-
-def as_changes(rows: Sequence[Sequence[Any]]) -> tuple[Revision | None, list[Session]]:
-    """From rows of a user's epoch and revision, each joined with a changed session or with nulls."""
-    sessions = [as_session(*row[2:9]) for row in rows if row[2] is not None]
-    return Revision(*rows[0][:2]) if rows else None, sessions
-
-
-def check_format(found: int, migrations: Sequence[object], where: str) -> None:
-    if found > len(migrations):
-        raise StorageError(
-            f"{where} is in format {found}, and this release reads up to format {len(migrations)}. "
-            "Upgrade conversational. Nothing was changed."
-        )
-
-
-def nothing_at(where: str) -> StorageError:
-    return StorageError(f"There is no memory at {where}. Name one with --memory.")

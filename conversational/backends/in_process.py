@@ -10,7 +10,8 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from uuid import uuid4
 
-from conversational.backends.base import BuiltInBackend, LedgerChanges, Revision, as_session
+from conversational.backends.mirror import ListedStore
+from conversational.backends.store import LedgerChanges, Places, Revision, as_session
 from conversational.concurrency import ForkAware
 from conversational.records import Pin, Record, Session
 
@@ -34,7 +35,7 @@ class _User:
     sessions: dict[str, int] = field(default_factory=dict)
 
 
-class InProcessBackend(BuiltInBackend, ForkAware):
+class InProcessBackend(ListedStore, ForkAware):
     def __init__(self) -> None:
         self._logs: dict[str, _Log] = {}
         self._users: dict[str, _User] = {}
@@ -134,14 +135,18 @@ class InProcessBackend(BuiltInBackend, ForkAware):
                 self._touch(session_id)
 
     @contextmanager
-    def holding(self, records: Sequence[Record]) -> Iterator[list[Record]]:
+    def holding(self, places: Places) -> Iterator[list[Record]]:
         with self._lock:
-            current = []
-            for record in records:
-                held = self._logs[record.session_id].records if record.session_id in self._logs else []
-                position = bisect.bisect_left(held, record.seq, key=lambda record: record.seq)
-                current += [now for now in held[position : position + 1] if now.seq == record.seq]
-            yield current
+            yield self.fetch(places)
+
+    def find(self, session_id: str, ids: Collection[str]) -> list[Record]:
+        log = self._logs.get(session_id)
+        return super().find(session_id, ids) if log and not log.ids.isdisjoint(ids) else []
+
+    def _lists(self, session_ids: Collection[str]) -> Mapping[str, Sequence[Record]]:
+        """A list is only ever added to, or replaced."""
+        with self._lock:
+            return {name: self._logs[name].records for name in session_ids if name in self._logs}
 
     def read_ledger(self, scopes: Collection[str]) -> list[tuple[str, str, str]]:
         with self._lock:

@@ -6,15 +6,19 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import LiteralString
 
-from conversational.backends.base import BuiltInBackend, LedgerChanges, Revision, as_changes, as_session
 from conversational.backends.postgres_migration import migrate
 from conversational.backends.postgres_pool import Pool
+from conversational.backends.store import LedgerChanges, Places, Revision, Store, as_changes, as_session
 from conversational.records import Pin, Record, Session
 
 _USER_LOCKS, _SESSION_LOCKS = 1129270871, 1129270872
+# A page of a user's messages lies in the sessions that reach past it, and in as many of the next as it has messages.
+_SESSIONS_OF_A_PAGE = """user_id = %(user)s AND updated_at >= coalesce((
+    SELECT updated_at FROM conversational_sessions WHERE user_id = %(user)s AND updated_at < %(at)s::float8
+    ORDER BY updated_at DESC LIMIT 1 OFFSET %(count)s - 1), 0)"""
 
 
-class PostgresBackend(BuiltInBackend):
+class PostgresBackend(Store):
     def __init__(self, url: str, *, create: bool = True) -> None:
         self.pool = Pool(url)
         migrate(self.pool, create=create)
@@ -54,8 +58,33 @@ class PostgresBackend(BuiltInBackend):
             return [record._replace(seq=seqs[record.id]) for record in records if record.id in seqs]
 
     def read(self, session_id: str, after: int = 0) -> list[Record]:
-        query = "SELECT * FROM conversational_messages WHERE session_id = %s AND seq > %s ORDER BY seq"
-        return [Record(*row) for row in self.pool.rows(query, (session_id, after))]
+        return self._records("session_id = %s AND seq > %s ORDER BY seq", (session_id, after))
+
+    def ends(self, session_id: str, count: int, *, latest: bool) -> list[Record]:
+        # By a range of the index on both columns. With "=", the planner may walk all sessions' `seq`s instead.
+        order: LiteralString = "session_id DESC, seq DESC" if latest else "session_id, seq"
+        where: LiteralString = f"session_id >= %s AND session_id <= %s ORDER BY {order} LIMIT %s"
+        return sorted(self._records(where, (session_id, session_id, count)))
+
+    def fetch(self, places: Places) -> list[Record]:
+        return self._records("seq = ANY(%s::bigint[])", (_seqs(places),))
+
+    def find(self, session_id: str, ids: Collection[str]) -> list[Record]:
+        where: LiteralString = "session_id = %s AND md5(id) = ANY(ARRAY(SELECT md5(unnest(%s::text[]))))"
+        return self._records(where, (session_id, list(ids)))
+
+    def newest(self, session_id: str | None, user_id: str | None, below: tuple[float, int], count: int) -> list[Record]:
+        sessions: LiteralString = "session_id = %(session)s" if session_id else _SESSIONS_OF_A_PAGE
+        query: LiteralString = f"""
+            SELECT m.* FROM (SELECT session_id FROM conversational_sessions WHERE {sessions}) AS s, LATERAL (
+                SELECT * FROM conversational_messages WHERE session_id = s.session_id
+                    AND (at, seq) < (%(at)s::float8, %(seq)s::bigint) ORDER BY at DESC, seq DESC LIMIT %(count)s) AS m
+            ORDER BY at DESC, seq DESC LIMIT %(count)s"""
+        values = {"session": session_id, "user": user_id, "at": below[0], "seq": below[1], "count": count}
+        return [Record(*row) for row in self.pool.rows(query, values)]
+
+    def _records(self, where: LiteralString, values: Sequence[object]) -> list[Record]:
+        return [Record(*row) for row in self.pool.rows(f"SELECT * FROM conversational_messages WHERE {where}", values)]
 
     def delete(self, targets: Mapping[str, Collection[int] | None]) -> int:
         deleted = 0
@@ -69,13 +98,13 @@ class PostgresBackend(BuiltInBackend):
                     deleted += sum(count for (count,) in db.execute(query, given))
                     continue
                 query = "DELETE FROM conversational_messages WHERE session_id = %(id)s AND seq = ANY(%(seqs)s)"
-                deleted += db.execute(query, given).rowcount
+                deleted += (count := db.execute(query, given).rowcount)
                 db.execute(
-                    """UPDATE conversational_sessions SET (messages, updated_at, last_seq) = (
-                           SELECT count(*), coalesce(max(at), 0), coalesce(max(seq), 0)
+                    """UPDATE conversational_sessions SET messages = messages - %(count)s, (updated_at, last_seq) = (
+                           SELECT coalesce(max(at), 0), coalesce(max(seq), 0)
                            FROM conversational_messages WHERE session_id = %(id)s)
                        WHERE session_id = %(id)s""",
-                    given,
+                    {"id": session_id, "count": count},
                 )
         return deleted
 
@@ -132,11 +161,9 @@ class PostgresBackend(BuiltInBackend):
                     db.execute("INSERT INTO conversational_notes VALUES (%s, %s, %s)", (session_id, note_id, body))
 
     @contextmanager
-    def holding(self, records: Sequence[Record]) -> Iterator[list[Record]]:
-        query = """SELECT * FROM conversational_messages WHERE seq = ANY(%s::bigint[])
-                   ORDER BY seq FOR KEY SHARE SKIP LOCKED"""
+    def holding(self, places: Places) -> Iterator[list[Record]]:
         with self.pool.transaction():
-            yield [Record(*row) for row in self.pool.rows(query, ([record.seq for record in records],))]
+            yield self._records("seq = ANY(%s::bigint[]) ORDER BY seq FOR KEY SHARE SKIP LOCKED", (_seqs(places),))
 
     def read_ledger(self, scopes: Collection[str]) -> list[tuple[str, str, str]]:
         return self.pool.rows("SELECT * FROM conversational_ledger WHERE scope = ANY(%s)", (list(scopes),))
@@ -181,6 +208,14 @@ class PostgresBackend(BuiltInBackend):
         query = "SELECT seq, data FROM conversational_vectors WHERE space = %s AND seq = ANY(%s::bigint[])"
         return dict(self.pool.rows(query, (space, list(seqs))))
 
+    def derived(self, after: Mapping[str, int], count: int, space: str) -> list[tuple[int, str, bytes | None]]:
+        query = """SELECT m.seq, s.id, (SELECT data FROM conversational_vectors WHERE seq = m.seq AND space = %s)
+                   FROM unnest(%b::text[], %b::bigint[]) AS s (id, after), LATERAL (
+                       SELECT seq FROM conversational_messages
+                       WHERE (session_id, seq) > (s.id COLLATE "C", s.after) AND session_id <= s.id COLLATE "C"
+                       ORDER BY session_id, seq LIMIT %s) AS m"""
+        return sorted(self.pool.rows(query, (space, list(after), list(after.values()), count)))
+
     def write_vectors(self, space: str, vectors: Mapping[int, bytes]) -> None:
         # SKIP LOCKED passes over records that are being deleted; waiting for them could deadlock.
         self.pool.rows(
@@ -206,3 +241,7 @@ class PostgresBackend(BuiltInBackend):
 
     def close(self) -> None:
         self.pool.close()
+
+
+def _seqs(places: Places) -> list[int]:
+    return [seq for seqs in places.values() for seq in seqs]

@@ -8,9 +8,9 @@ from collections.abc import Callable
 
 from psycopg import errors, sql
 
-from conversational.backends.base import check_format, nothing_at
 from conversational.backends.postgres_pool import Connection, Pool
 from conversational.backends.postgres_schema import MIGRATIONS
+from conversational.backends.store import check_format, nothing_at
 from conversational.errors import StorageError
 
 logger = logging.getLogger("conversational")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, LiteralString, TypeVar
 from urllib.parse import parse_qsl
@@ -19,6 +19,7 @@ from conversational.concurrency import ForkAware, inherited
 from conversational.errors import ConversationalError, InvalidInputError, StorageError
 
 T = TypeVar("T")
+Params = Sequence[Any] | Mapping[str, Any]
 
 CONNECT_SECONDS = 5
 ANSWER_SECONDS = 10.0
@@ -93,7 +94,7 @@ class Pool(ForkAware):
             yield db
 
     @contextmanager
-    def _connection(self, first: LiteralString, params: Sequence[Any] = ()) -> Iterator[psycopg.Cursor[Any]]:
+    def _connection(self, first: LiteralString, params: Params = ()) -> Iterator[psycopg.Cursor[Any]]:
         """Run a statement that is safe to repeat, passing over connections that a restart has broken."""
         if db := getattr(self._current, "db", None):
             with self._translated():
@@ -112,7 +113,7 @@ class Pool(ForkAware):
                     yield cursor
                     return
 
-    def rows(self, query: LiteralString, params: Sequence[Any] = ()) -> list[tuple[Any, ...]]:
+    def rows(self, query: LiteralString, params: Params = ()) -> list[tuple[Any, ...]]:
         """Run one statement that is safe to repeat."""
         with self._connection(query, params) as cursor:
             return cursor.fetchall() if cursor.description else []

@@ -60,5 +60,7 @@ MIGRATIONS: tuple[LiteralString, ...] = (
         scope text COLLATE "C", key text COLLATE "C", value text NOT NULL, PRIMARY KEY (scope, key));
     INSERT INTO conversational_ledger SELECT 'searches', 'needless', ''
         WHERE NOT EXISTS (SELECT 1 FROM conversational_sessions);
+    CREATE INDEX ON conversational_messages (session_id, at, seq);
+    CREATE INDEX ON conversational_sessions (user_id, updated_at);
     """,
 )

@@ -1,9 +1,4 @@
-"""The log in SQLite.
-
-Text lives in `slots`, whose rows are only ever appended or overwritten at the same size. Deleting rows makes SQLite
-move their neighbours between pages, and the copies left behind outlive `secure_delete`. A row that never moves has
-one copy, and blanking it erases it. Blank slots are used again.
-"""
+"""The log in SQLite."""
 
 from __future__ import annotations
 
@@ -13,17 +8,24 @@ import sqlite3
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager
 
-from conversational.backends.base import BuiltInBackend, LedgerChanges, Revision, as_changes, as_session
 from conversational.backends.sqlite_file import SQLiteFile
+from conversational.backends.sqlite_slots import blank_slot, delete_with_slots, fill_slot, packed, unpacked
+from conversational.backends.store import LedgerChanges, Places, Revision, Store, as_changes, as_session
 from conversational.records import UNREADABLE, Pin, Record, Session
 
 logger = logging.getLogger("conversational")
 
+_EACH = "(SELECT value FROM json_each(?))"
+# A page of a user's messages lies in the sessions that reach past it, and in as many of the next as it has messages.
+_SESSIONS_OF_A_PAGE = """SELECT session_id FROM sessions WHERE user_id = :user AND updated_at >= coalesce((
+    SELECT updated_at FROM sessions WHERE user_id = :user AND updated_at < :at
+    ORDER BY updated_at DESC LIMIT 1 OFFSET :count - 1), 0)"""
 
-class SQLiteBackend(BuiltInBackend):
+
+class SQLiteBackend(Store):
     def __init__(self, location: str, *, create: bool = True) -> None:
         self._file = SQLiteFile(location, create=create)
-        self.path = self._file.path
+        self.path, self.keeps_vectors = self._file.path, not self._file.is_read_only
 
     def __str__(self) -> str:
         return str(self.path)
@@ -36,7 +38,7 @@ class SQLiteBackend(BuiltInBackend):
             for record in records:
                 key = (session_id, record.id)
                 if not db.execute("SELECT 1 FROM messages WHERE session_id = ? AND id = ?", key).fetchone():
-                    slot = _fill_slot(db, [record.text, record.name, record.extra])
+                    slot = fill_slot(db, packed([record.text, record.name, record.extra]))
                     row = (*key, record.turn_id, record.at, record.role, record.branch, slot)
                     seq = db.execute("INSERT INTO messages VALUES (NULL, ?, ?, ?, ?, ?, ?, ?)", row).lastrowid
                     stored.append(record._replace(seq=seq or 0))
@@ -51,16 +53,33 @@ class SQLiteBackend(BuiltInBackend):
             return stored
 
     def read(self, session_id: str, after: int = 0) -> list[Record]:
-        return self._records("session_id = ? AND seq > ?", (session_id, after))
+        return self._records("session_id = ? AND seq > ? ORDER BY seq", (session_id, after))
 
-    def _records(self, where: str, values: Sequence[object]) -> list[Record]:
+    def ends(self, session_id: str, count: int, *, latest: bool) -> list[Record]:
+        order = "DESC" if latest else "ASC"
+        return sorted(self._records(f"session_id = ? ORDER BY seq {order} LIMIT ?", (session_id, count)))
+
+    def fetch(self, places: Places) -> list[Record]:
+        return self._records(f"seq IN {_EACH}", (json.dumps([seq for seqs in places.values() for seq in seqs]),))
+
+    def find(self, session_id: str, ids: Collection[str]) -> list[Record]:
+        return self._records(f"session_id = ? AND id IN {_EACH}", (session_id, json.dumps(list(ids))))
+
+    def newest(self, session_id: str | None, user_id: str | None, below: tuple[float, int], count: int) -> list[Record]:
+        sessions = "= :session" if session_id else f"IN ({_SESSIONS_OF_A_PAGE})"
+        chosen = f"""SELECT seq FROM messages WHERE session_id {sessions} AND at <= :at AND (at < :at OR seq < :seq)
+                     ORDER BY at DESC, seq DESC LIMIT :count"""
+        values = {"session": session_id, "user": user_id, "at": below[0], "seq": below[1], "count": count}
+        return self._records(f"seq IN ({chosen}) ORDER BY at DESC, seq DESC", values)
+
+    def _records(self, where: str, values: Sequence[object] | Mapping[str, object]) -> list[Record]:
         query = f"""SELECT seq, session_id, id, turn_id, at, role, branch, CAST(body AS BLOB)
-                    FROM messages LEFT JOIN slots USING (slot) WHERE {where} ORDER BY seq"""
+                    FROM messages LEFT JOIN slots USING (slot) WHERE {where}"""
         records = []
         # Row by row, because each step of the cursor lets other threads run.
         with self._file.reading() as db, closing(db.execute(query, values)) as rows:
             for seq, session_id, message_id, turn_id, at, role, branch, body in rows:
-                if (fields := _parse(body, 3)) is None:
+                if (fields := unpacked(body, 3)) is None:
                     fields, role = ["", "", ""], UNREADABLE
                 text, name, extra = fields
                 records.append(Record(seq, session_id, message_id, turn_id, at, role, name, text, extra, branch))
@@ -92,34 +111,34 @@ class SQLiteBackend(BuiltInBackend):
         key = (record.session_id, record.seq)
         with self._file.writing() as db:
             for (old,) in db.execute("SELECT slot FROM messages WHERE session_id = ? AND seq = ?", key).fetchall():
-                _blank_slot(db, old)
-                slot = _fill_slot(db, [record.text, record.name, record.extra])
+                blank_slot(db, old)
+                slot = fill_slot(db, packed([record.text, record.name, record.extra]))
                 db.execute("UPDATE messages SET slot = ? WHERE seq = ?", (slot, record.seq))
-                db.execute("DELETE FROM vectors WHERE seq = ?", (record.seq,))
+                delete_with_slots(db, "vectors WHERE seq = ?", (record.seq,))
                 db.execute("UPDATE sessions SET edits = edits + 1 WHERE session_id = ?", key[:1])
 
     def read_notes(self, session_id: str) -> dict[str, str]:
         query = "SELECT id, CAST(body AS BLOB) FROM notes LEFT JOIN slots USING (slot) WHERE session_id = ?"
         with self._file.reading() as db:
-            return {name: (_parse(body, 1) or [""])[0] for name, body in db.execute(query, (session_id,)).fetchall()}
+            return {name: (unpacked(body, 1) or [""])[0] for name, body in db.execute(query, (session_id,)).fetchall()}
 
     def write_note(self, session_id: str, note_id: str, body: str | None) -> None:
         key = (session_id, note_id)
         with self._file.writing() as db:
             counted = db.execute("UPDATE sessions SET note_writes = note_writes + 1 WHERE session_id = ?", key[:1])
-            _delete_with_slots(db, "notes WHERE session_id = ? AND id = ?", key)
+            delete_with_slots(db, "notes WHERE session_id = ? AND id = ?", key)
             if body is not None and counted.rowcount:
-                db.execute("INSERT INTO notes VALUES (?, ?, ?)", (*key, _fill_slot(db, [body])))
+                db.execute("INSERT INTO notes VALUES (?, ?, ?)", (*key, fill_slot(db, packed([body]))))
 
     @contextmanager
-    def holding(self, records: Sequence[Record]) -> Iterator[list[Record]]:
+    def holding(self, places: Places) -> Iterator[list[Record]]:
         with self._file.writing(durable=False):
-            yield self._records(f"seq IN ({_places(records)})", [record.seq for record in records])
+            yield self.fetch(places)
 
     def read_ledger(self, scopes: Collection[str]) -> list[tuple[str, str, str]]:
         if self._file.format < 3:
             return []
-        query = "SELECT * FROM ledger WHERE scope IN (SELECT value FROM json_each(?))"
+        query = f"SELECT * FROM ledger WHERE scope IN {_EACH}"
         with self._file.reading() as db:
             return db.execute(query, (json.dumps(list(scopes)),)).fetchall()
 
@@ -133,7 +152,7 @@ class SQLiteBackend(BuiltInBackend):
 
     def delete_pins(self, user_id: str) -> None:
         with self._file.writing() as db:
-            _delete_with_slots(db, "pins WHERE user_id = ?", (user_id,))
+            delete_with_slots(db, "pins WHERE user_id = ?", (user_id,))
 
     def pins(self, *, session_id: str | None = None, user_id: str | None = None) -> list[Pin]:
         with self._file.reading() as db:
@@ -147,7 +166,7 @@ class SQLiteBackend(BuiltInBackend):
             rows = db.execute(f"{query} WHERE session_id = ? OR user_id = ?", (session_id, user_id))
         pins = {}
         for slot, body, session, user in rows.fetchall():
-            if values := _parse(body, 2):
+            if values := unpacked(body, 2):
                 pins[slot] = Pin(values[0], values[1], session, user)
             else:
                 logger.warning("A stored pin cannot be read, and is left out. Restore a backup.")
@@ -157,22 +176,40 @@ class SQLiteBackend(BuiltInBackend):
         with self._file.writing() as db:
             for slot, pin in self._pins(db, session_id, user_id).items():
                 if pin.key == key:
-                    _blank_slot(db, slot)
+                    blank_slot(db, slot)
                     db.execute("DELETE FROM pins WHERE slot = ?", (slot,))
             if text is not None:
-                db.execute("INSERT INTO pins VALUES (?, ?, ?)", (_fill_slot(db, [key, text]), session_id, user_id))
+                db.execute(
+                    "INSERT INTO pins VALUES (?, ?, ?)", (fill_slot(db, packed([key, text])), session_id, user_id)
+                )
 
     def read_vectors(self, space: str, seqs: Sequence[int]) -> dict[int, bytes]:
-        query = f"SELECT seq, data FROM vectors WHERE space = ? AND seq IN ({_places(seqs)})"
+        tables, data = self._vectors_in_sql()
+        query = f"SELECT seq, {data} FROM vectors AS v {tables} WHERE space = ? AND seq IN {_EACH}"
         with self._file.reading() as db:
-            return dict(db.execute(query, (space, *seqs)))
+            return {seq: data for seq, data in db.execute(query, (space, json.dumps(list(seqs)))) if data}
+
+    def derived(self, after: Mapping[str, int], count: int, space: str) -> list[tuple[int, str, bytes | None]]:
+        tables, data = self._vectors_in_sql()
+        query = f"""SELECT m.seq, m.session_id, {data} FROM messages AS m
+                    LEFT JOIN vectors AS v ON v.seq = m.seq AND v.space = ? {tables}
+                    WHERE m.session_id = ? AND m.seq > ? ORDER BY m.seq LIMIT ?"""
+        with self._file.reading() as db:
+            return [row for place in after.items() for row in db.execute(query, (space, *place, count)).fetchall()]
+
+    def _vectors_in_sql(self) -> tuple[str, str]:
+        """What to join, and what to select. Before format 3, vectors held no words, and were not kept in slots."""
+        if self._file.format < 3:
+            return "", "CAST(v.data AS BLOB)"
+        return "LEFT JOIN slots AS s ON s.slot = v.slot", "coalesce(substr(CAST(s.body AS BLOB), 1, v.size), v.data)"
 
     def write_vectors(self, space: str, vectors: Mapping[int, bytes]) -> None:
         with self._file.writing(durable=False) as db:
-            db.executemany(
-                "INSERT OR REPLACE INTO vectors SELECT seq, ?, ? FROM messages WHERE seq = ?",
-                [(space, data, seq) for seq, data in vectors.items()],
-            )
+            for seq, data in vectors.items():
+                if db.execute("SELECT 1 FROM messages WHERE seq = ?", (seq,)).fetchone():
+                    delete_with_slots(db, "vectors WHERE seq = ?", (seq,))
+                    row = seq, space, fill_slot(db, data), len(data)
+                    db.execute("INSERT INTO vectors VALUES (?, ?, x'', ?, ?)", row)
 
     def setting(self, key: str, default: str | None = None) -> str | None:
         if default is not None:
@@ -193,26 +230,6 @@ class SQLiteBackend(BuiltInBackend):
         self._file.close()
 
 
-def _places(values: Collection[object]) -> str:
-    return ",".join("?" * len(values))
-
-
-def _parse(body: bytes | None, size: int) -> list[str] | None:
-    """A slot's values, or None if it is damaged."""
-    try:
-        values = json.loads(body.decode())  # type: ignore[union-attr]
-    except (ValueError, AttributeError, RecursionError):
-        return None
-    return values if isinstance(values, list) and len(values) == size and isinstance(values[0], str) else None
-
-
-def _delete_with_slots(db: sqlite3.Connection, rows: str, values: Sequence[str]) -> None:
-    """`rows` is a table and its WHERE clause."""
-    for (slot,) in db.execute(f"SELECT slot FROM {rows}", values).fetchall():
-        _blank_slot(db, slot)
-    db.execute(f"DELETE FROM {rows}", values)
-
-
 def _delete(db: sqlite3.Connection, session_id: str, seqs: Collection[int] | None) -> int:
     session = (session_id,)
     query = "SELECT seq, slot, at FROM messages WHERE session_id = ?"
@@ -221,12 +238,12 @@ def _delete(db: sqlite3.Connection, session_id: str, seqs: Collection[int] | Non
     else:
         rows = [row for seq in set(seqs) for row in db.execute(f"{query} AND seq = ?", (session_id, seq))]
     for seq, slot, _ in rows:
-        _blank_slot(db, slot)
+        blank_slot(db, slot)
         db.execute("DELETE FROM messages WHERE seq = ?", (seq,))
-        db.execute("DELETE FROM vectors WHERE seq = ?", (seq,))
+        delete_with_slots(db, "vectors WHERE seq = ?", (seq,))
     if seqs is None:
-        _delete_with_slots(db, "pins WHERE session_id = ?", session)
-        _delete_with_slots(db, "notes WHERE session_id = ?", session)
+        delete_with_slots(db, "pins WHERE session_id = ?", session)
+        delete_with_slots(db, "notes WHERE session_id = ?", session)
         db.execute("DELETE FROM sessions WHERE session_id = ?", session)
     elif rows:
         db.execute(
@@ -238,23 +255,3 @@ def _delete(db: sqlite3.Connection, session_id: str, seqs: Collection[int] | Non
             {"id": session_id, "count": len(rows), "at": max(row[2] for row in rows)},
         )
     return len(rows)
-
-
-def _fill_slot(db: sqlite3.Connection, values: list[str | None]) -> int:
-    body = json.dumps(values, ensure_ascii=False, separators=(",", ":")).encode()
-    # Sizes come in steps of at most an eighth, so that a blank slot soon finds a text that fits it.
-    step = 1 << max(5, len(body).bit_length() - 4)
-    size = -(-len(body) // step) * step
-    padded = body.ljust(size).decode()
-    free = db.execute("SELECT slot FROM free_slots WHERE size = ? LIMIT 1", (size,)).fetchone()
-    if free is None:
-        return db.execute("INSERT INTO slots VALUES (NULL, ?)", (padded,)).lastrowid or 0
-    db.execute("DELETE FROM free_slots WHERE size = ? AND slot = ?", (size, free[0]))
-    db.execute("UPDATE slots SET body = ? WHERE slot = ?", (padded, free[0]))
-    return int(free[0])
-
-
-def _blank_slot(db: sqlite3.Connection, slot: int) -> None:
-    for (size,) in db.execute("SELECT length(CAST(body AS BLOB)) FROM slots WHERE slot = ?", (slot,)).fetchall():
-        db.execute("UPDATE slots SET body = ? WHERE slot = ?", (" " * size, slot))
-        db.execute("INSERT INTO free_slots VALUES (?, ?)", (size, slot))

@@ -11,8 +11,8 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path, PurePath
 from urllib.parse import quote
 
-from conversational.backends.base import check_format, nothing_at
 from conversational.backends.sqlite_schema import MIGRATIONS
+from conversational.backends.store import check_format, nothing_at
 from conversational.concurrency import ForkAware
 from conversational.errors import StorageError
 
@@ -36,7 +36,7 @@ class SQLiteFile(ForkAware):
 
     def __init__(self, location: str, *, create: bool) -> None:
         self.path = Path(location).expanduser().absolute()
-        self._closed = self._is_outdated = False
+        self._closed = self._is_outdated = self.is_read_only = False
         super().__init__()
         if not create and not (self.path.exists() and self.path.stat().st_size):
             raise nothing_at(str(self.path))
@@ -84,7 +84,7 @@ class SQLiteFile(ForkAware):
         with self.reading() as db:
             self.format = self._format(db)
             if self.format and (self._is_in_read_only_folder or not os.access(self.path, os.W_OK)):
-                self._is_outdated = self.format < len(MIGRATIONS)
+                self.is_read_only, self._is_outdated = True, self.format < len(MIGRATIONS)
                 return
             _use_wal(db)
         if self.format < len(MIGRATIONS):

@@ -56,5 +56,9 @@ MIGRATIONS = (
     (
         "CREATE TABLE ledger (scope TEXT, key TEXT, value TEXT NOT NULL, PRIMARY KEY (scope, key)) WITHOUT ROWID",
         "INSERT INTO ledger SELECT 'searches', 'needless', '' WHERE NOT EXISTS (SELECT 1 FROM sessions)",
+        "ALTER TABLE vectors ADD COLUMN slot INTEGER",
+        "ALTER TABLE vectors ADD COLUMN size INTEGER",
+        "CREATE INDEX messages_by_time ON messages (session_id, at)",
+        "CREATE INDEX sessions_by_time ON sessions (user_id, updated_at) WHERE user_id IS NOT NULL",
     ),
 )

@@ -20,7 +20,9 @@ Location = Annotated[
 ]
 Embedder = Annotated[
     str | None,
-    typer.Option(metavar="NAME", help="local (the default), local:<model>, openai, openai:<model>, or none."),
+    typer.Option(
+        metavar="NAME", help="local (the default), multilingual, local:<model>, openai, openai:<model>, or none."
+    ),
 ]
 Index = Annotated[str, typer.Option(metavar="NAME", help="exact, chroma, pgvector, or a Chroma server's URL.")]
 Session = Annotated[str | None, typer.Option("--session", metavar="ID", help="A session's id.")]

@@ -18,11 +18,13 @@ def open_embedder(choice: str | Embeddings | None) -> Embedder | None:
         provider, _, model = choice.strip().partition(":")
         if provider.lower() == "local":
             return LocalEmbedder(model)
+        if choice.strip().lower() == "multilingual":
+            return LocalEmbedder("multilingual")
         if provider.lower() == "openai":
             return OpenAIEmbedder(model)
     elif hasattr(choice, "embed_documents") and hasattr(choice, "embed_query") and not isinstance(choice, type):
         return LangChainEmbedder(choice)
     raise InvalidInputError(
-        "embedder must be 'local', 'local:<hub id or folder>', 'openai', 'openai:<model>', "
+        "embedder must be 'local', 'multilingual', 'local:<hub id or folder>', 'openai', 'openai:<model>', "
         "a LangChain Embeddings instance, or None for keywords only."
     )

@@ -13,6 +13,9 @@ from conversational.errors import ConversationalError, EmbeddingError, RateLimit
 
 Vectors = NDArray[np.float32]
 
+# An embedder that its name does not identify is recognised by its vector of this.
+PROBE = "On Tuesday 4 March, the quick brown fox asked where the library was."
+
 _LONGEST_RETRY_SECONDS = 600.0
 
 
@@ -24,6 +27,8 @@ class Embedder(ABC):
     named_exactly = False
     # Whether a text gets one vector as a query and as a document. None means that it has to be tried.
     symmetric: bool | None = True
+    # Whether `read_files_as` can change its vectors.
+    has_model_files = False
     # How much text to embed between two commits.
     batch_chars = 100_000
 
@@ -41,9 +46,8 @@ class Embedder(ABC):
             raise EmbeddingError(f"The embedder {self.name} must return one vector of finite numbers for each text.")
         return unit(vectors)
 
-    def use_model_files(self, wanted: bool) -> bool:
-        """Heed or ignore the pooling and prefixes in a model's own files. Returns whether there are any."""
-        return False
+    def read_files_as(self, storage_format: int | None) -> None:  # noqa: B027
+        """Use a model's own files as the release of that format did, or else in full."""
 
     @abstractmethod
     def _embed(self, texts: Sequence[str], query: bool) -> ArrayLike: ...

@@ -10,15 +10,21 @@ from numpy.typing import NDArray
 
 from conversational.embedders.base import Vectors
 
+# How many tokens a model is given if it does not say, and at most.
+MAX_TOKENS, _MOST_TOKENS = 256, 1024
+
 _POOLINGS = {"pooling_mode_cls_token": "cls", "pooling_mode_lasttoken": "lasttoken", "pooling_mode_max_tokens": "max"}
 
 
 class Recipe(NamedTuple):
-    """How its tokens' vectors become one, and what goes in front of a query and of a document."""
+    """How its tokens' vectors become one, what goes in front of a query and of a document, and how much it reads."""
 
     pooling: str = "mean"
     query_prefix: str = ""
     document_prefix: str = ""
+    max_tokens: int = MAX_TOKENS
+    # Whether to take the network's own `sentence_embedding`, if it has one.
+    is_pooled_inside: bool = False
 
     @classmethod
     def read(cls, file: Callable[[str], dict[str, Any]]) -> Recipe:
@@ -28,7 +34,14 @@ class Recipe(NamedTuple):
         prompts = settings.get("prompts") or {}
         default = prompts.get(settings.get("default_prompt_name"), "")
         document = next((prompts[name] for name in ("document", "passage", "corpus") if prompts.get(name)), default)
-        return cls(pooling, prompts.get("query") or default, document)
+        max_tokens = min(file("sentence_bert_config.json").get("max_seq_length") or MAX_TOKENS, _MOST_TOKENS)
+        return cls(pooling, prompts.get("query") or default, document, max_tokens, is_pooled_inside=True)
+
+    def as_of(self, storage_format: int | None) -> Recipe:
+        """As the release that wrote that format read it."""
+        if storage_format == 1:
+            return Recipe()
+        return Recipe(*self[:3]) if storage_format == 2 else self
 
 
 def pool(tokens: Vectors, mask: NDArray[np.int64], pooling: str) -> Vectors:

@@ -12,7 +12,6 @@ from conversational.graph.guard import anchored_links
 from conversational.graph.ids import Ids, resolve_ids
 from conversational.graph.start import Thread
 from conversational.graph.turn_messages import Keyed, open_question
-from conversational.memory.cache import owner_of
 from conversational.memory.ledger import digest
 from conversational.memory.memory import Memory
 from conversational.options import Options
@@ -45,6 +44,10 @@ def admit(
     if not thread.keeps_marker:
         _check_links(memory, thread, ids)
 
+    if thread.messages and thread.id and thread.keeps_marker and not marker and memory._backend:
+        with suppress(StorageError):  # A thread that the bare agent began is taken for the session of the same id.
+            Backend.check_owner(memory._backend.owner_of(thread.id), ids.user_id)
+
     options = wrap.narrowed(thread.options if _goes_on(thread, incoming) else None)
     options = options.narrowed(configurable.get("memory_options"))
     if options.enabled and not ids.session_id:
@@ -54,7 +57,7 @@ def admit(
         )
     if not options.enabled and thread.messages and memory._backend:
         with suppress(StorageError):  # With memory on, `recall` makes this check, and reports such a failure.
-            Backend.check_owner(owner_of(memory._backend, ids.session_id), ids.user_id)
+            Backend.check_owner(memory._backend.owner_of(ids.session_id), ids.user_id)
     return Admission(ids, options)
 
 

@@ -17,6 +17,7 @@ from conversational.memory.ledger import Erasure, History, Ledger, Link, Loss, S
 from conversational.memory.memory import Memory
 from conversational.memory.receipts import StoreRequest
 from conversational.memory.storing import loss_of
+from conversational.messages import wording
 
 logger = logging.getLogger("conversational")
 
@@ -179,6 +180,13 @@ class ThreadGuard:
         echoes = []
         if not new <= set(map(digest, self._earlier)):  # Some of it is no longer in the thread in its own words.
             echoes += [key for key, message in self._earlier.items() if is_summary(message)]
+        if new and new.isdisjoint(
+            map(digest, self._earlier)
+        ):  # The thread may have it under an id that `add` never saw.
+            held = self._held()
+            for key, message in self._earlier.items():
+                if revising.is_speech(message) and key not in held.by_key and wording(message) not in held.wordings:
+                    echoes.append(key)
         if not self._thread.finished and not began_earlier:  # That turn never checked its own reply.
             echoes += [key for turn in list(revising.turns_of(self._earlier))[-1:] for key in turn]
         return echoes
@@ -187,9 +195,7 @@ class ThreadGuard:
         return {key for key in self._thread.messages if not has_id(key) or not self._thread.has_stored_ids}
 
     def _held(self) -> Held:
-        return Held(
-            [record for name in self._own_sessions for record in self._memory._records(name, self._ids.user_id)]
-        )
+        return Held([record for name in self._own_sessions for record in self._memory._records(name)])
 
     def _update_links(self, began_earlier: bool) -> None:
         assert self._ledger is not None

@@ -16,7 +16,7 @@ from langgraph.types import Overwrite
 
 from conversational.backends import Location
 from conversational.concurrency import in_thread
-from conversational.errors import ConversationalError, InvalidInputError
+from conversational.errors import ConversationalError, InvalidInputError, SessionOwnerError
 from conversational.graph.admission import Admission, admit
 from conversational.graph.guard import ThreadGuard
 from conversational.graph.ids import Ids
@@ -25,6 +25,7 @@ from conversational.graph.start import Marker, Start, Thread, next_branch, start
 from conversational.graph.state import fields_of
 from conversational.graph.turn import Opening, RunningTurn, as_memory, blank_report
 from conversational.graph.turn_messages import Keyed, as_asked, earlier_than, keyed, latest_request, open_question
+from conversational.memory.ledger import digest
 from conversational.memory.memory import Memory
 from conversational.messages import as_messages, wording
 from conversational.options import OptionArgs, Options
@@ -79,7 +80,16 @@ class MemoryRecall(_Node):
         with suppress(RuntimeError, LookupError, AttributeError):  # It may be called outside a graph.
             context = get_runtime().context
         last = dict(list(messages.items())[-1:])
-        admission = admit(self.memory, self._options, thread, state, configurable, incoming=last, context=context)
+        ledger = self.memory._ledger if thread.id else None
+        try:
+            admission = admit(self.memory, self._options, thread, state, configurable, incoming=last, context=context)
+        except SessionOwnerError:
+            if ledger:  # The input is in the thread by now, and a node that raises cannot take it out.
+                ledger.refuse(thread.id or "", open_question(messages))
+            raise
+        if ledger and len(open_question(messages)) > 1:
+            refused = ledger.refused(thread.id or "")
+            thread.messages = messages = {key: item for key, item in messages.items() if digest(key) not in refused}
         ids, options = admission
         if thread.id and options.enabled:
             before, incoming = self._thread_and_input(messages, ids)
@@ -129,10 +139,10 @@ class MemoryStore(_Node):
         messages, report = thread.messages, fields_of(state).get("memory_report")
         report = dict(report) if report and "question" in report else {}
         report.pop("options", None)
-        # The recall node has checked the thread's owner.
-        ids, options = admit(
-            self.memory, self._options, replace(thread, messages={}), state, configurable, incoming=None
-        )
+        # The recall node has checked the thread's owner, unless this call is a resume, which need not name a user.
+        names_user = fields_of(state).get("user_id") or configurable.get("user_id")
+        checked = thread if names_user else replace(thread, messages={})
+        ids, options = admit(self.memory, self._options, checked, state, configurable, incoming=None)
         handed = _take_over(ids.session_id, messages)
         asked = report.pop("question", handed.question if handed else None)
         if asked is None or (asked and messages.keys().isdisjoint(asked)):

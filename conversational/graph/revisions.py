@@ -15,7 +15,8 @@ from conversational.records import Record
 # By a message's key, what takes its place. None removes it.
 Revisions = dict[str, BaseMessage | None]
 
-FORGET_TOOL = "forget_memory"
+# How each result of the forget tool begins. An application may have a tool of the same name.
+ERASED, NOTHING_ERASED = "Erased ", "Nothing was erased: "
 # A search's result has this key in its artifact, with the session's id and the digest of each message that it quotes.
 QUOTED = "conversational_quoted"
 
@@ -28,6 +29,15 @@ class Held:
         self.by_key: dict[str, list[Record]] = {}
         for record in records:
             self.by_key.setdefault(id_in_thread(record), []).append(record)
+
+
+def is_result_of_forgetting(message: BaseMessage) -> bool:
+    is_ours = isinstance(message, ToolMessage) and message.name == "forget_memory"
+    return is_ours and message.text.startswith((ERASED, NOTHING_ERASED))
+
+
+def is_speech(message: BaseMessage) -> bool:
+    return isinstance(message, HumanMessage | AIMessage) and not calls_of(message) and not _is_filler(message)
 
 
 def turns_of(messages: Keyed) -> Iterator[Keyed]:
@@ -58,9 +68,8 @@ def revise_turns(
 
     def is_gone(key: str, message: BaseMessage) -> bool:
         if key in by_words:
-            is_speech = not isinstance(message, ToolMessage) and not calls_of(message) and not _is_filler(message)
-            return is_speech and wording(message) not in held().wordings
-        return digest(key) in erased or (isinstance(message, ToolMessage) and message.name == FORGET_TOOL)
+            return is_speech(message) and wording(message) not in held().wordings
+        return digest(key) in erased or is_result_of_forgetting(message)
 
     revisions: Revisions = {}
     for turn in turns_of(earlier):
@@ -73,11 +82,11 @@ def revise_turns(
 def _as_held(
     key: str, message: BaseMessage, erased: Collection[str], by_words: Collection[str], held: Held
 ) -> BaseMessage | None:
-    is_speech = not isinstance(message, ToolMessage) and not calls_of(message)
+    is_said = not isinstance(message, ToolMessage) and not calls_of(message)
     if key in by_words:
-        return message if is_speech and wording(message) in held.wordings else None
+        return message if is_said and wording(message) in held.wordings else None
     for record in reversed(held.by_key.get(key, [])):
-        if is_speech and (digest(key) not in erased or (record.role, record.text) == wording(message)):
+        if is_said and (digest(key) not in erased or (record.role, record.text) == wording(message)):
             return message
     for record in reversed(held.by_key.get(key, [])):
         if digest(key) in erased and not annotations_of(record).edited:

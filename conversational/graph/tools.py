@@ -11,7 +11,7 @@ from langchain_core.tools import BaseTool, StructuredTool, ToolException
 
 from conversational.display import counted
 from conversational.errors import InvalidInputError, SessionIdRequiredError
-from conversational.graph.revisions import QUOTED
+from conversational.graph.revisions import ERASED, NOTHING_ERASED, QUOTED
 from conversational.graph.turn import RunningTurn, running_turn
 from conversational.memory.ledger import digest
 from conversational.memory.memory import Memory, SimpleMemory
@@ -55,7 +55,7 @@ def _erase_mentions(memory: Memory, words: str) -> str:
         memory.forget(session_id=turn.ids.session_id, turn_id=turn.report["turn_id"])
         turn.report |= {"stored": False, "turn_id": None}
     if len(wanted) < _LEAST_CHARS:
-        raise ToolException(f"Give at least {_LEAST_CHARS} characters of what is to be forgotten.")
+        raise ToolException(f"{NOTHING_ERASED}give at least {_LEAST_CHARS} characters of what is to be forgotten.")
     messages = memory.browse(**_scope(), **_filters(), limit=sys.maxsize)
     mention = re.compile(rf"(?<![a-z0-9]){re.escape(wanted)}(?:s|es)?(?![a-z0-9])")
     found = [hit for hit in messages if mention.search(" ".join(hit.excerpt.casefold().split()))]
@@ -68,14 +68,14 @@ def _erase_mentions(memory: Memory, words: str) -> str:
         going = found
     if len(going) > _MAX_FORGOTTEN:
         raise ToolException(
-            f"Nothing was erased: {len(going)} messages match, and at most {_MAX_FORGOTTEN} can be. Be more specific."
+            f"{NOTHING_ERASED}{len(going)} messages match, and at most {_MAX_FORGOTTEN} can be. Be more specific."
         )
     if not going:
-        return "Nothing was erased: no stored message matches. Try words that the user actually wrote."
+        return f"{NOTHING_ERASED}no stored message matches. Try words that the user actually wrote."
     for hit in going:
         memory.forget(session_id=hit.session_id, message_id=hit.message.id or "")
     lines = [f"{line_head(hit)} {counted(len(hit.excerpt.split()), 'word')}" for hit in in_time_order(going)]
-    return "\n".join([f"Erased {counted(len(going), 'message')} for good. This turn is not stored either.", *lines])
+    return "\n".join([f"{ERASED}{counted(len(going), 'message')} for good. This turn is not stored either.", *lines])
 
 
 def memory_tools(memory: Memory, *, allow_pins: bool = False, allow_forget: bool = False) -> list[BaseTool]:

@@ -30,7 +30,7 @@ from conversational.graph.admission import Admission
 from conversational.graph.guard import ThreadGuard
 from conversational.graph.ids import Ids
 from conversational.graph.injection import Injection, position_of, without_preface
-from conversational.graph.revisions import FORGET_TOOL, Revisions, revised
+from conversational.graph.revisions import Revisions, is_result_of_forgetting, revised
 from conversational.graph.start import Marker, Start, Thread, next_branch, unbound_marker
 from conversational.graph.turn_messages import Keyed, TurnMessages, digest_of_words, has_id, latest_request
 from conversational.memory.memory import Memory
@@ -60,7 +60,7 @@ _running: ContextVar[RunningTurn | None] = ContextVar("conversational_turn", def
 def as_memory(memory: Memory | Location, options: Options) -> Memory:
     opened = memory if isinstance(memory, Memory) else VectorMemory(memory)
     if options.enabled:
-        off_loop(opened._retriever.check)
+        off_loop(opened._check)
     return opened
 
 
@@ -253,7 +253,7 @@ class RunningTurn:
             receipt.accept_attachments()
         request = self._store_request(reply)
         # `is_secret` does not outlast an interrupt, but the tool's result does.
-        is_secret = self.is_secret or self.messages.has_result_of(FORGET_TOOL)
+        is_secret = self.is_secret or self.messages.has_reply(is_result_of_forgetting)
         receipts: list[StoreReceipt] = []
         try:
             if (question or reply) and self.options.enabled and self.options.store and not is_secret:

@@ -7,7 +7,7 @@ import json
 import re
 import threading
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import takewhile, zip_longest
 from typing import Any
 
@@ -145,9 +145,9 @@ class TurnMessages:
         with self._lock:
             return list(self._replies)
 
-    def has_result_of(self, tool: str) -> bool:
+    def has_reply(self, is_wanted: Callable[[BaseMessage], bool]) -> bool:
         with self._lock:
-            return any(isinstance(reply, ToolMessage) and reply.name == tool for reply in self._replies.values())
+            return any(map(is_wanted, self._replies.values()))
 
     def _is_trimmed(self, now: Keyed) -> bool:
         return not any(key in now for key in self.question) and self._earlier.isdisjoint(now)

@@ -7,18 +7,18 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
-from conversational.backends.base import Backend, atomic, delete_pins_of
+from conversational.backends.base import Backend
+from conversational.backends.store import Store
 from conversational.errors import InvalidInputError
 from conversational.inputs import UNSET, as_timestamp, filter_id
-from conversational.memory.cache import ScopeCache, owner_of
 from conversational.memory.ledger import Erasure, Ledger, digest, id_in_thread
 from conversational.memory.notes.rows import erase_note, erase_notes
 from conversational.memory.receipts import ERASE, ErasureReceipt
-from conversational.memory.retriever import Retriever
-from conversational.memory.scope import ScopeKey
 from conversational.messages import annotations_of
 from conversational.metadata import Where, as_where, matches
 from conversational.records import Record
+
+_SPARE_RECORDS = 16
 
 
 class Selection(NamedTuple):
@@ -76,10 +76,11 @@ class Filter:
     def takes_whole_sessions(self) -> bool:
         return (self.turn_id, self.message_id, self.before, self.where) == (None, None, None, None)
 
-    def select(self, log: Backend, session_id: str | None = None) -> list[Selection]:
+    def select(self, log: Store, session_id: str | None = None) -> list[Selection]:
         selected = []
         for session in log.sessions(session_id=session_id or self.session_id, user_id=self.user_id):
-            records = [record for record in log.read(session.session_id) if self._covers(record)]
+            read = log.find(session.session_id, [self.message_id]) if self.message_id else log.read(session.session_id)
+            records = [record for record in read if self._covers(record)]
             if records or self.takes_whole_sessions:
                 selected.append(Selection(session.session_id, session.user_id, records, self.takes_whole_sessions))
         return selected
@@ -95,17 +96,17 @@ class Filter:
 
 class Eraser:
     """Each erasure selects and deletes in one transaction, with the notes made from what goes, and enters the ids in
-    the ledger for threads to follow. Then it takes the same out of this process's caches, its queue and its index, and
-    lastly out of the storage's journal.
+    the ledger for threads to follow. Then `let_go` takes the same out of this process's caches, its queue and its
+    index, and is told whether notes went too. Lastly it leaves the storage's journal.
     """
 
-    def __init__(self, log: Backend, scopes: ScopeCache, retriever: Retriever) -> None:
-        self._log, self._scopes, self._retriever = log, scopes, retriever
+    def __init__(self, log: Store, let_go: Callable[[Sequence[Selection], bool], None]) -> None:
+        self._log, self._let_go = log, let_go
 
     def forget(self, chosen: Filter) -> int:
         log = self._log
         if chosen.session_id:
-            count = self._erase(owner_of(log, chosen.session_id), chosen.session_id, partial(chosen.select, log))
+            count = self._erase(log.owner_of(chosen.session_id), chosen.session_id, partial(chosen.select, log))
         elif chosen.user_id:
             count = self._erase(chosen.user_id, None, partial(chosen.select, log), pins=chosen.takes_whole_sessions)
         else:  # One session at a time, so that other users are not held up.
@@ -116,19 +117,17 @@ class Eraser:
 
     def forget_note(self, note_id: str, session_id: str | None, user_id: str | None) -> int:
         log = self._log
-        owner = owner_of(log, session_id) if session_id else user_id
+        owner = log.owner_of(session_id) if session_id else user_id
         if user_id not in (None, owner):
             return 0
-        with atomic(log, owner, session_id):
+        with log.transaction(owner, session_id):
             count = erase_note(log, log.sessions(session_id=None if owner else session_id, user_id=owner), note_id)
-        if scope := self._scopes.cached(ScopeKey.widest(session_id, owner)):
-            with self._scopes.locked(scope):
-                scope.refresh(log)
+        self._let_go([Selection(session_id or "", owner, [])], False)
         log.scrub()
         return count
 
     def undo(self, session_id: str) -> int:
-        owner = owner_of(self._log, session_id)
+        owner = self._log.owner_of(session_id)
 
         def last_turn() -> list[Selection]:
             records = self._log.read(session_id)
@@ -142,29 +141,37 @@ class Eraser:
         return count
 
     def trim(self, session_id: str, user_id: str | None, limit: int) -> None:
-        if not any(summary.messages > limit for summary in self._log.sessions(session_id=session_id)):
+        summary = self._log.summary(session_id)
+        if not summary or summary.messages <= limit:
             return
-        with self._scopes.open(self._log, ScopeKey(session_id, None)) as scope:
-            oldest = oldest_turns(scope.sessions.get(session_id, []), limit)
+        # Past the excess, enough is read to find where its last turn ends.
+        spare = min(limit, _SPARE_RECORDS)
+        while True:
+            first = self._log.ends(session_id, summary.messages - limit + spare, latest=False)
+            oldest = oldest_turns(first, len(first) - (summary.messages - limit))
+            if len(oldest) >= summary.messages - limit or spare >= limit:
+                break
+            spare = min(limit, 8 * spare)
         if oldest:
             self._erase(user_id, session_id, lambda: [Selection(session_id, user_id, oldest)], is_asked=False)
 
-    def replace(self, session_id: str, user_id: str | None, message_id: str, edit: Callable[[Record], Record]) -> None:
+    def replace(
+        self, session_id: str, user_id: str | None, message_id: str, edit: Callable[[Record], Record]
+    ) -> Record:
         """Put `edit`'s result in a message's place. The old text goes as if it had been forgotten."""
-        log, owner = self._log, owner_of(self._log, session_id)
-        with atomic(log, owner, session_id):
+        log, owner = self._log, self._log.owner_of(session_id)
+        with log.transaction(owner, session_id):
             if user_id:
-                Backend.check_owner(owner_of(log, session_id), user_id)
-            old = next((record for record in log.read(session_id) if record.id == message_id), None)
+                Backend.check_owner(log.owner_of(session_id), user_id)
+            old = next(iter(log.find(session_id, [message_id])), None)
             if old is None or (user_id and owner != user_id):
                 raise InvalidInputError("That session has no such message. browse() lists its messages and their ids.")
             log.replace_record(new := edit(old))
             self._enter(Selection(session_id, owner, [old]))
             erase_notes(log, owner, {session_id: [old.seq]})
-        self._let_go([Selection(session_id, owner, [old])])
-        self._retriever.edited(new, owner)
-        self._retriever.renote(ScopeKey.widest(session_id, owner))
+        self._let_go([Selection(session_id, owner, [old])], True)
         log.scrub()
+        return new
 
     def _erase(
         self,
@@ -178,7 +185,7 @@ class Eraser:
         """What `max_messages` trims was not asked to be forgotten, so threads go on showing it."""
         log, count, had_notes = self._log, 0, False
         receipts = []
-        with atomic(log, user_id, session_id):
+        with log.transaction(user_id, session_id):
             if selected := select():
                 seqs = {selection.session_id: [record.seq for record in selection.records] for selection in selected}
                 had_notes = erase_notes(log, user_id, seqs)
@@ -187,14 +194,10 @@ class Eraser:
                     {item.session_id: None if item.whole else seqs[item.session_id] for item in selected}
                 )
             if pins and user_id:
-                delete_pins_of(log, user_id)
+                log.delete_pins(user_id)
         for receipt in receipts:
             ERASE.give(receipt)
-        if pins:
-            self._scopes.evict(ScopeKey(None, user_id))
-        self._let_go(selected)
-        if had_notes:
-            self._retriever.renote(ScopeKey.widest(session_id, user_id))
+        self._let_go(selected, had_notes)
         return count
 
     def _enter(self, selection: Selection) -> ErasureReceipt:
@@ -204,19 +207,6 @@ class Eraser:
             ledger.record(selection.session_id, Erasure(digests, selection.whole))
         roots = {record.branch.partition(":")[0] for record in records if record.branch}
         return ErasureReceipt(selection.session_id, selection.whole, digests, roots)
-
-    def _let_go(self, selected: Sequence[Selection]) -> None:
-        by_scope: dict[ScopeKey, list[Record]] = {}
-        for selection in selected:
-            if selection.whole:
-                self._scopes.evict(ScopeKey(selection.session_id, None))
-            for key in {ScopeKey(selection.session_id, None), ScopeKey.widest(selection.session_id, selection.owner)}:
-                by_scope.setdefault(key, []).extend(selection.records)
-        for key, records in by_scope.items():
-            if scope := self._scopes.cached(key):
-                with self._scopes.locked(scope):
-                    scope.discard(records)
-        self._retriever.erased([record.seq for selection in selected for record in selection.records])
 
 
 def oldest_turns(records: Sequence[Record], limit: int) -> Sequence[Record]:

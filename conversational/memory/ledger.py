@@ -5,6 +5,7 @@ It holds no text. Its entries are grouped in scopes, each named by a kind and th
     thread:, session:, user:   a `Link`, under each of its three ids
     erased:                    a session's `Erasure`s, in the order of their keys
     doomed:                    the links whose threads a `chat.forget` has yet to delete
+    refused:                   the ids of the messages that refused calls have left in a thread
     searches                   which checkpointers have been searched for threads that have no link
 """
 
@@ -19,7 +20,7 @@ from enum import Enum
 from typing import NamedTuple
 from uuid import uuid4
 
-from conversational.backends.base import Backend, BuiltInBackend, read_ledger, write_ledger
+from conversational.backends.store import Store
 from conversational.messages import annotations_of
 from conversational.recall.window import FORK_MARK
 from conversational.records import Record
@@ -118,24 +119,24 @@ class Sight:
 class Ledger:
     """Reads and writes those entries. Call `record` in the erasure's own transaction."""
 
-    def __init__(self, log: Backend) -> None:
+    def __init__(self, log: Store) -> None:
         self._log = log
 
     def histories(self, session_ids: Iterable[str]) -> dict[str, History]:
         names = {_scope("erased", session_id): session_id for session_id in session_ids}
         erasures: dict[str, list[Erasure]] = {session_id: [] for session_id in names.values()}
-        for scope, _, value in sorted(read_ledger(self._log, names)) if names else ():
+        for scope, _, value in sorted(self._log.read_ledger(names)) if names else ():
             erasures[names[scope]].append(Erasure(*json.loads(value)))
         return {session_id: History(found) for session_id, found in erasures.items()}
 
     def record(self, session_id: str, erasure: Erasure) -> None:
         key = f"{time.time_ns():020}-{uuid4().hex[:8]}"
         value = json.dumps([sorted(erasure.digests), *erasure[1:]], separators=(",", ":"))
-        write_ledger(self._log, {(_scope("erased", session_id), key): value})
+        self._log.write_ledger({(_scope("erased", session_id), key): value})
 
     def may_have_threads(self, session_id: str, records: Sequence[Record]) -> bool:
         """A user's own backend is given no entries until a thread is known to need them."""
-        if isinstance(self._log, BuiltInBackend) or any(record.branch for record in records):
+        if self._log.is_built_in or any(record.branch for record in records):
             return True
         return bool(self.links(session_ids=[session_id]))
 
@@ -148,11 +149,12 @@ class Ledger:
         return self._links_in(scopes)
 
     def link(self, links: Iterable[Link]) -> None:
-        write_ledger(self._log, {(scope, link.key): json.dumps(link) for link in links for scope in _scopes_of(link)})
+        if changes := {(scope, link.key): json.dumps(link) for link in links for scope in _scopes_of(link)}:
+            self._log.write_ledger(changes)
 
     def unlink(self, links: Collection[Link]) -> None:
         places = [(scope, link.key) for link in links for scope in _scopes_of(link)]
-        write_ledger(self._log, dict.fromkeys(places + [(_SEARCHES, digest(link.thread_id)) for link in links]))
+        self._log.write_ledger(dict.fromkeys(places + [(_SEARCHES, digest(link.thread_id)) for link in links]))
 
     def doomed(self, request: str) -> list[Link]:
         """The links that a call with these filters has marked, and not lived to deal with."""
@@ -160,19 +162,26 @@ class Ledger:
 
     def set_doomed(self, request: str, links: Iterable[Link], *, are_pending: bool) -> None:
         scope = _scope("doomed", request)
-        write_ledger(self._log, {(scope, link.key): json.dumps(link) if are_pending else None for link in links})
+        if changes := {(scope, link.key): json.dumps(link) if are_pending else None for link in links}:
+            self._log.write_ledger(changes)
+
+    def refuse(self, thread_id: str, message_ids: Iterable[str]) -> None:
+        self._log.write_ledger({(_scope("refused", thread_id), digest(name)): "-" for name in message_ids})
+
+    def refused(self, thread_id: str) -> set[str]:
+        return {key for _, key, _ in self._log.read_ledger([_scope("refused", thread_id)])}
 
     def searches(self) -> tuple[bool, list[tuple[str, str]]]:
         """Whether every thread has had a link from its start; and some checkpoints of each searched checkpointer."""
-        entries = {key: value for _, key, value in read_ledger(self._log, [_SEARCHES])}
+        entries = {key: value for _, key, value in self._log.read_ledger([_SEARCHES])}
         return entries.pop(_NEEDLESS, None) is not None, [tuple(json.loads(value)) for value in entries.values()]
 
     def record_search(self, checkpoints: Iterable[tuple[str, str]]) -> None:
         """A checkpointer has no name, so it is known by a few of its thread ids, each with a checkpoint's id."""
-        write_ledger(self._log, {(_SEARCHES, digest(ids[0])): json.dumps(ids) for ids in checkpoints})
+        self._log.write_ledger({(_SEARCHES, digest(ids[0])): json.dumps(ids) for ids in checkpoints})
 
     def _links_in(self, scopes: Collection[str]) -> list[Link]:
-        values = {value for _, _, value in read_ledger(self._log, scopes)} if scopes else set()
+        values = {value for _, _, value in self._log.read_ledger(scopes)} if scopes else set()
         return [Link(*json.loads(value)) for value in sorted(values)]
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import time
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from datetime import date, datetime
 from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn, Self
@@ -14,20 +15,22 @@ from langchain_core.messages import BaseMessage
 
 from conversational import display
 from conversational.backends import Backend, Location, open_backend
+from conversational.backends.adapter import Adapter
+from conversational.backends.mirror import Mirror
+from conversational.backends.store import Store
 from conversational.clock import at_offset
 from conversational.concurrency import in_thread, off_loop
 from conversational.errors import InvalidInputError, StorageError, with_frames
 from conversational.inputs import UNSET, as_count, as_id, as_timestamp, filter_id, offset_of, optional_id
 from conversational.memory import browsing, pinning, recalling, storing, transfer
-from conversational.memory.cache import ScopeCache, owner_of
-from conversational.memory.erasure import Eraser, Filter
+from conversational.memory.erasure import Eraser, Filter, Selection
+from conversational.memory.keys import ScopeKey
 from conversational.memory.ledger import Ledger
-from conversational.memory.notes.notebook import Notebook
+from conversational.memory.notes.transcript import Transcript
 from conversational.memory.progress import Progress
 from conversational.memory.receipts import STORE, StoreRequest
-from conversational.memory.retriever import ProfileOnlyRetriever, Retriever
-from conversational.memory.scope import ScopeKey
-from conversational.messages import Annotations, as_messages, to_message, to_record, with_text
+from conversational.memory.windows import Attachments
+from conversational.messages import Annotations, as_messages, legible, readable, to_message, to_record, with_text
 from conversational.metadata import as_metadata
 from conversational.options import Options
 from conversational.records import UNREADABLE, Hit, Note, Notes, Recall, Record, Session, Turn
@@ -36,10 +39,16 @@ from conversational.textfiles import File
 if TYPE_CHECKING:
     from langchain_core.retrievers import BaseRetriever
 
+    from conversational.memory.engine import Engine
+    from conversational.memory.notes.taker import NoteTaker
+
 logger = logging.getLogger("conversational")
 
 Id = str | int | UUID
 Time = datetime | date | str | float
+
+# How many imported records may wait to be derived.
+_BULK_LEAD = 1000
 
 
 class Memory:
@@ -48,14 +57,18 @@ class Memory:
     A wrapped agent reads only through `recall` and writes only through `add`. Override those two to use a service.
     """
 
-    _backend: Backend | None = None
-    _retriever: Retriever = ProfileOnlyRetriever()
+    _backend: Store | None = None
+    # A `VectorMemory` has an engine from the start. Any other gets one, and loads NumPy, only for a profile.
+    _engine: Engine | None = None
+    _finds_hits = False
+    _note_taker: NoteTaker | None = None
 
     def __init__(self, location: Location = None, *, max_messages: int | None = None, cache_mb: int = 256) -> None:
         self._max_messages = None if max_messages is None else as_count(max_messages, "max_messages", least=1)
         self._cache_bytes = as_count(cache_mb, "cache_mb") << 20
-        self._scopes = ScopeCache(self._cache_bytes)
-        self._backend = off_loop(partial(open_backend, location))
+        backend = off_loop(partial(open_backend, location))
+        self._mirror, self._attachments = Mirror(backend, self._cache_bytes), Attachments()
+        self._backend = backend if isinstance(backend, Store) else Adapter(backend, self._mirror)
 
     def add(
         self,
@@ -77,12 +90,12 @@ class Memory:
         if not records:
             raise InvalidInputError("messages is empty. Pass at least one message.")
         if request:
-            stored = storing.append_turn(self._log, self._scopes, user, records, request)
+            stored = storing.append_turn(self._log, user, records, request)
         else:
             stored = storing.append(self._log, user, records)
         self._after_storing(stored, user)
         if not stored:
-            earlier = (record for record in self._log.read(session) if record.id == records[-1].id)
+            earlier = self._log.find(session, [records[-1].id])
             turn_id, when = next(((record.turn_id, record.at) for record in earlier), (turn_id, when))
         return Turn(turn_id, session, user, at_offset(when, annotations.offset), list(map(to_message, stored)))
 
@@ -97,8 +110,11 @@ class Memory:
         session, user = as_id(session_id, "session_id"), optional_id(user_id, "user_id")
         if not chosen.enabled:
             return Recall()
+        if not self._finds_hits:
+            chosen = replace(chosen, long_term_messages=0)
+        engine = self._started_engine() if self._finds_hits or chosen.profile_tokens else None
         return recalling.recall(
-            self._log, self._scopes, self._retriever, query, session, user, messages, chosen,
+            self._log, engine, self._attachments, query, session, user, messages, chosen,
             explain=optional_id(explain, "explain"), is_trimmed=self._max_messages is not None,
         )  # fmt: skip
 
@@ -140,27 +156,24 @@ class Memory:
         """A session's messages, or all of a user's, newest first. `after` is included, and `before` is not."""
         session, user = self._ids(session_id, user_id)
         bounds, page = browsing.Bounds.parse(after, before, where), browsing.page(limit, offset)
-        if session and user and owner_of(self._log, session) != user:
+        if session and user and self._log.owner_of(session) != user:
             return []
-        with self._scopes.open(self._log, ScopeKey(session, None if session else user)) as scope:
-            return browsing.browse(scope, bounds, page)
+        return browsing.browse(self._log, ScopeKey(session, None if session else user), bounds, page)
 
     def notes(self, *, session_id: Id | None = None, user_id: Id | None = None, replaced: bool = False) -> list[Note]:
         """The current notes of a user, or those made from one session, oldest first. `replaced` adds outdated facts."""
         session, user = self._ids(session_id, user_id)
-        key = ScopeKey.widest(session, owner_of(self._log, session) if session else user)
-        with self._scopes.open(self._log, key) as scope:
-            notes = Notebook.of(scope).listed(scope.lineage.abandoned(), replaced=replaced)
+        key = ScopeKey.widest(session, self._log.owner_of(session) if session else user)
+        transcript = Transcript(self._log, self._mirror, key)
+        notes = transcript.notebook.listed(transcript.abandoned, replaced=replaced)
         return Notes(note for note in notes if session in (None, note.sources[0].session_id))
 
     def history(self, session_id: Id, limit: int | None = None) -> list[BaseMessage]:
         """The session's messages in the order in which they were stored; with `limit`, only the latest."""
         session = as_id(session_id, "session_id")
         count = None if limit is None else as_count(limit, "limit")
-        with self._scopes.open(self._log, ScopeKey(session, None)) as scope:
-            records = scope.sessions.get(session, [])
-            latest = records[0 if count is None else max(0, len(records) - count) :]
-        return [to_message(record) for record in latest if record.role != UNREADABLE]
+        records = self._log.read(session) if count is None else self._log.ends(session, min(count, 2**62), latest=True)
+        return [to_message(record) for record in legible(records) if record.role != UNREADABLE]
 
     def count(self, session_id: Id) -> int:
         return sum(session.messages for session in self._log.sessions(session_id=as_id(session_id, "session_id")))
@@ -205,12 +218,14 @@ class Memory:
                 "text must be a string that is not empty. Use forget(message_id=...) to remove one."
             )
         session, user = as_id(session_id, "session_id"), optional_id(user_id, "user_id")
-        self._eraser.replace(session, user, as_id(message_id, "message_id"), partial(with_text, text=text))
+        edited = self._eraser.replace(session, user, as_id(message_id, "message_id"), partial(with_text, text=text))
+        self._derive([edited], user or self._log.owner_of(session))
 
     def copy_session(self, source: Id, target: Id) -> int:
         """Fork a session, with its pins and its owner, into a new one. Returns the number of messages."""
         originals, copies = transfer.copy(self._log, as_id(source, "source"), as_id(target, "target"))
-        self._retriever.copied(originals, copies)
+        if self._engine:
+            self._engine.copied(originals, copies)
         return len(copies)
 
     def pin(self, key: str, text: str, *, session_id: Id | None = None, user_id: Id | None = None) -> None:
@@ -244,23 +259,25 @@ class Memory:
 
     def reindex(self, *, progress: Progress | None = None) -> int:
         """Rebuild all vectors with this embedder, and return the number of messages. Resumes if interrupted."""
-        return self._retriever.reindex(self._log, progress)
+        return self._engine.reindex(progress) if self._engine else 0
 
     def flush(self) -> bool:
         """Wait for pending embeddings and notes. False means that a model is failing; its work is retried later."""
         if self._backend is None:
             return True
-        has_vectors = self._retriever.flush_vectors(self._backend)
-        return self._retriever.flush_notes() and has_vectors
+        has_vectors = not self._engine or self._engine.deriver.flush()
+        return (not self._note_taker or self._note_taker.flush()) and has_vectors
 
     def close(self) -> None:
         """Flush, and release the storage. Text is durable as soon as `add` returns, so skipping this loses none."""
         if self._backend is not None:
             backend, self._backend = self._backend, None
             try:
-                self._retriever.close()
+                if self._note_taker:
+                    self._note_taker.close()
+                if self._engine:
+                    self._engine.close()
             finally:
-                self._scopes.clear()
                 backend.close()
 
     async def aadd(self, messages: Any, **arguments: Any) -> Turn:
@@ -295,9 +312,7 @@ class Memory:
         raise InvalidInputError("A memory cannot be pickled. Open its location again in the other process.")
 
     def __repr__(self) -> str:
-        named = type(self._backend).__module__.startswith("conversational.")
-        where = "closed" if self._backend is None else self._backend if named else type(self._backend).__name__
-        return f"<{type(self).__name__}: {where}>"
+        return f"<{type(self).__name__}: {'closed' if self._backend is None else self._backend}>"
 
     def _repr_html_(self) -> str:
         sessions = [] if self._backend is None else self.sessions()
@@ -308,23 +323,35 @@ class Memory:
         return display.View(heading, [display.sessions_table(sessions[:10])]).html()
 
     @property
-    def _log(self) -> Backend:
+    def _log(self) -> Store:
         if self._backend is None:
             raise StorageError("This memory is closed. Open its location again.")
         return self._backend
 
     @property
     def _eraser(self) -> Eraser:
-        return Eraser(self._log, self._scopes, self._retriever)
+        return Eraser(self._log, self._let_go)
 
     @property
     def _ledger(self) -> Ledger | None:
         """None for a hosted memory, which has no log."""
         return None if self._backend is None else Ledger(self._backend)
 
-    def _records(self, session_id: str, user_id: str | None) -> list[Record]:
-        with self._scopes.open_session(self._log, session_id, user_id) as scope:
-            return list(scope.sessions.get(session_id, ()))
+    def _check(self) -> None:
+        """Raise if recall is bound to fail."""
+        if self._engine:
+            self._engine.check()
+
+    def _started_engine(self) -> Engine:
+        if self._engine is None:
+            from conversational.memory.engine import Engine
+
+            self._engine = Engine(self._log, self._cache_bytes)
+        return self._engine
+
+    def _records(self, session_id: str) -> list[Record]:
+        summary = self._log.summary(session_id)
+        return list(map(readable, self._mirror.records(summary))) if summary else []
 
     def _ids(self, session_id: Id | None, user_id: Id | None) -> tuple[str | None, str | None]:
         """One scope, or a session together with a user who may use it."""
@@ -332,30 +359,47 @@ class Memory:
         if session is None and user is None:
             raise InvalidInputError("Name a scope: pass session_id or user_id.")
         if session and user:
-            Backend.check_owner(owner_of(self._log, session), user)
+            Backend.check_owner(self._log.owner_of(session), user)
         return session, user
 
     def _load(
         self, files: Sequence[File], session_id: Id | None, user_id: Id | None, progress: Progress | None = None
     ) -> int:
         def append(user: str | None, records: Sequence[Record]) -> list[Record]:
-            self._retriever.keep_pace()
+            if self._engine:
+                self._engine.deriver.keep_pace(_BULK_LEAD)
             stored = storing.append(self._log, user, records)
             self._after_storing(stored, user, imported=True)
             return stored
 
         ids = optional_id(session_id, "session_id"), optional_id(user_id, "user_id")
         count = transfer.load(self._log, files, *ids, append, self._max_messages, progress)
-        self._retriever.flush_vectors(self._log)
+        if self._engine:
+            self._engine.deriver.flush()
         return count
 
     def _after_storing(self, stored: Sequence[Record], user: str | None, *, imported: bool = False) -> None:
-        self._retriever.stored(stored, user, imported=imported)
+        self._derive(stored, user)
+        if self._note_taker and stored and not imported:
+            self._note_taker.stored(stored, user)
         if self._max_messages is not None and stored:
             try:
                 self._eraser.trim(stored[0].session_id, user, self._max_messages)
             except StorageError as error:
                 logger.warning("The turn is stored, but older ones were not yet trimmed. %s", with_frames(error))
+
+    def _derive(self, records: Sequence[Record], user: str | None) -> None:
+        if self._engine and records:
+            self._engine.deriver.put(map(readable, records), user or records[0].session_id)
+
+    def _let_go(self, selected: Sequence[Selection], had_notes: bool) -> None:
+        keys = {ScopeKey.widest(item.session_id, owner) for item in selected for owner in (item.owner, None)}
+        for item in selected:
+            self._mirror.discard(item.session_id, [record.seq for record in item.records])
+        if self._engine:
+            self._engine.erased(keys, [record for item in selected for record in item.records])
+        if self._note_taker and had_notes:
+            self._note_taker.erased(ScopeKey.widest(selected[0].session_id, selected[0].owner))
 
 
 class SimpleMemory(Memory):

@@ -5,36 +5,41 @@ from __future__ import annotations
 import hashlib
 import time
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING
 
 from langchain_core.messages import BaseMessage
 
-from conversational.backends.base import Backend
+from conversational.backends.store import Store
 from conversational.clock import Clock
+from conversational.digests import wording_of
 from conversational.display import counted
-from conversational.errors import NOT_READABLE, MemoryRecallError, failures
-from conversational.memory.cache import ScopeCache
+from conversational.errors import NOT_READABLE, MemoryRecallError, StorageError, failures
+from conversational.memory.browsing import Bounds
+from conversational.memory.keys import ScopeKey
+from conversational.memory.ledger import Ledger
 from conversational.memory.pinning import pins_for
-from conversational.memory.receipts import RECALL, Moment, RecallReceipt, RecallRequest, Seen
-from conversational.memory.retriever import Request, Retriever
-from conversational.memory.scope import Scope, ScopeKey
-from conversational.messages import annotations_of, to_message
+from conversational.memory.receipts import RECALL, Moment, RecallReceipt, RecallRequest
+from conversational.memory.searching import Limits, Request
+from conversational.memory.windows import Attachments, Tail, read_tail
+from conversational.messages import annotations_of, readable
 from conversational.options import Options
-from conversational.recall import replay
-from conversational.recall.branches import Branch
 from conversational.recall.budget import OVER_BUDGET, Retrieved, fit
 from conversational.recall.prompt import dates_of
-from conversational.recall.window import Supplied, Window, recent_window
-from conversational.records import Dates, Dropped, Hit, Recall, Record
+from conversational.recall.window import Supplied, Window
+from conversational.records import Dates, Dropped, Pin, Recall, Session
 
-# Links to images and files are often signed, and expire.
-_LINK_SECONDS = 3600
+if TYPE_CHECKING:
+    from conversational.memory.engine import Engine
+    from conversational.memory.finding import Finding
 
 
 def recall(
-    log: Backend,
-    scopes: ScopeCache,
-    retriever: Retriever,
+    log: Store,
+    engine: Engine | None,
+    attachments: Attachments,
     query: str,
     session_id: str,
     user_id: str | None,
@@ -44,68 +49,89 @@ def recall(
     explain: str | None,
     is_trimmed: bool,
 ) -> Recall:
-    turn = RECALL.request() or RecallRequest()
+    turn, key = RECALL.request() or RecallRequest(), ScopeKey.widest(session_id, user_id)
     request = Request(
         query, options.long_term_messages, options.min_similarity, options.profile_tokens, options.zone,
-        now=turn.moment.at if turn.moment else time.time(), explain=explain, wants_summary=turn.has_trimmed,
+        now=turn.moment.at if turn.moment else time.time(), wants_summary=turn.has_trimmed,
     )  # fmt: skip
-    search = retriever.start(request)  # The query is embedded while all that follows is done.
+    search = engine.search(key, request, for_turn=True) if engine else None  # The query is embedded meanwhile.
     supplied = Supplied(messages, session_id, turn.new_messages, continues=turn.continues)
-    key = ScopeKey.widest(session_id, user_id if search else None)
+    first = summary = claim(log, session_id, user_id)
+    replays = None if turn.new_messages is None else attachments.begin_turn(session_id, is_resumed=bool(turn.moment))
+    read = partial(read_tail, log, turn=turn, supplied=supplied, options=options, now=request.now, attachments=replays)
 
-    def hidden() -> set[int]:
-        return _out_of_view(scope, session_id, branch, turn.moment)
+    def limits_of(tail: Tail) -> Limits:
+        last_seq = turn.moment.last_seq if turn.moment else None
+        return Limits(Bounds(options.where), tail.window, supplied, tail.branch, last_seq)
 
-    def read_window() -> Window:
-        window = _window(scope, turn, supplied, hidden(), options, request.now, replayed)
-        if search:
-            search.prepare(scope, lambda: hidden() | scope.outside(options.where), window, supplied)
-        return window
-
-    replayed: set[int] = set()
-    with scopes.open_for_turn(log, key, session_id, user_id) as scope:
-        branch = turn.branch and scope.lineage.placed(session_id, turn.branch)
-        had_session, revision, removals = session_id in scope.summaries, scope.revision, scope.removals
-        last_seq = scope.last_seq
-        if turn.new_messages is not None:
-            unfinished = scope.replayed.pop(session_id, set())
-            scope.refused |= set() if turn.moment else unfinished
-        window = read_window()
+    limits = limits_of(tail := read(summary))
     if search:
-        search.wait(for_turn=True)
-
-    pins = [
-        pin for pin in pins_for(log, session_id, user_id) if not turn.moment or _digest(pin.key) in turn.moment.pins
-    ]
-    with scopes.locked(scope):
-        if search:
-            scope.refresh(log)  # Another process may have erased something meanwhile.
-        if scope.removals != removals:
-            window = read_window()
-        if replayed:
-            scope.replayed[session_id] = replayed
-        errors = [f"{NOT_READABLE} {counted(len(scope.unreadable), 'message')} left out."] if scope.unreadable else []
-        retrieved = search.for_turn() if search else Retrieved()
-        errors += search.errors if search else []
+        search.prepare(limits)
+    with ExitStack() as locks:
+        scope = locks.enter_context(search.locked()) if search and search.is_needed else None
+        if scope and _state(scope.summaries.get(session_id)) != _state(summary):
+            summary = log.summary(session_id)
+            log.check_owner(summary.user_id if summary else None, user_id)
+            limits = limits_of(tail := read(summary))
+        pins, erasures = _read_pins(log, session_id, user_id, turn.moment)
+        finding = search.find(scope, limits) if search and scope else None
+        retrieved, window = finding.for_turn() if finding else Retrieved(), tail.window
         retrieved.dropped[:0] = [Dropped(record.id, OVER_BUDGET, record.text[:200]) for record in window.overflow]
-        dates, inline = (
-            _dates(window, Clock(options.zone, scope.latest_offset, request.now)),
-            options.placement == "inline",
+        offset = annotations_of(tail.latest).offset if tail.latest else 0
+        dates = _dates(
+            window, Clock(options.zone, scope.catalog.layout.latest_offset if scope else offset, request.now)
         )
-        result = fit(pins, window.turns, retrieved, dates, options.max_context_tokens, options.profile_tokens, inline)
-        shown = _as_seen(scope, [*window.records, *_records_of(scope, [*result.relevant, *result.profile])])
+        is_inline = options.placement == "inline"
+        result = fit(
+            pins, window.turns, retrieved, dates, options.max_context_tokens, options.profile_tokens, is_inline
+        )
+
+        shown = {(record.session_id, record.seq): wording_of(record.role, record.text) for record in window.records}
+        shown |= finding.wordings([*result.relevant, *result.profile]) if finding else {}
+        last_seq = max(summary.last_seq if summary else 0, scope.catalog.last_seq if scope else 0)
         if explain is not None:
-            result = replace(result, dropped=[_explanation(scope, explain, result, window, hidden(), options)])
+            result = replace(result, dropped=[_explanation(log, key, explain, result, limits, finding)])
+    errors = search.errors if search else []
+    if tail.unreadable and not any(error.startswith(NOT_READABLE) for error in errors):
+        errors.append(f"{NOT_READABLE} {counted(tail.unreadable, 'message')} left out.")
     if failures(errors) and options.fail_on_recall_error:
         raise MemoryRecallError(" ".join(errors))
     moment = turn.moment or Moment(request.now, last_seq, [_digest(pin.key) for pin in pins])
     RECALL.give(
         RecallReceipt(
-            log, session_id, user_id, moment, branch, window.older, window.question_ids, _unanswered_turn(window),
-            shown, revision, had_session, is_trimmed, accept_attachments=replayed.clear,
+            log, session_id, user_id, moment, tail.branch, window.older, window.question_ids, _unanswered_turn(window),
+            shown, first is not None, erasures, is_trimmed, accept_attachments=(replays[1] if replays else set()).clear,
         )
     )  # fmt: skip
     return replace(result, errors=errors)
+
+
+def claim(log: Store, session_id: str, user_id: str | None) -> Session | None:
+    """The session, once it is known to be this user's. One that is nobody's yet becomes theirs."""
+    summary = log.summary(session_id)
+    if user_id and not (summary and summary.user_id):
+        try:
+            with log.transaction(user_id, session_id):
+                log.append(session_id, user_id, [])
+        except StorageError:  # Storage that cannot be written can still be read by those who may.
+            pass
+        summary = log.summary(session_id)
+    log.check_owner(summary.user_id if summary else None, user_id)
+    return summary
+
+
+def _read_pins(log: Store, session_id: str, user_id: str | None, moment: Moment | None) -> tuple[list[Pin], int | None]:
+    """The turn's pins; and if there are any, the session's count of erasures from before they were read."""
+    if not pins_for(log, session_id, user_id):
+        return [], None
+    erasures = Ledger(log).histories([session_id])[session_id].count
+    return [
+        pin for pin in pins_for(log, session_id, user_id) if not moment or _digest(pin.key) in moment.pins
+    ], erasures
+
+
+def _state(summary: Session | None) -> object:
+    return summary and (summary.user_id, summary.messages, summary.last_seq, summary.edits)
 
 
 def _digest(key: str) -> str:
@@ -117,39 +143,6 @@ def _dates(window: Window, clock: Clock) -> Dates:
     return dates_of(clock.now(), days)
 
 
-def _out_of_view(scope: Scope, session_id: str, branch: Branch | None, moment: Moment | None) -> set[int]:
-    """The `seq`s of abandoned branches, and for a resumed turn those stored since it began."""
-    hidden = scope.lineage.abandoned(session_id, branch)
-    if moment and moment.last_seq < scope.last_seq:
-        hidden.update(record.seq for record in scope.records() if record.seq > moment.last_seq)
-    return hidden
-
-
-def _window(
-    scope: Scope,
-    turn: RecallRequest,
-    supplied: Supplied,
-    hidden: set[int],
-    options: Options,
-    now: float,
-    replayed: set[int],
-) -> Window:
-    """`replayed` gets the `seq`s of the records whose attachments a turn is shown."""
-
-    def to_replay(record: Record) -> BaseMessage:
-        message = replay.without_quotations(to_message(record))
-        if turn.new_messages is None or not (attachments := replay.attachments_of(message)):
-            return message
-        if record.seq in scope.refused or (now - record.at > _LINK_SECONDS and any(map(replay.is_link, attachments))):
-            return replay.without_attachments(message)
-        replayed.add(record.seq)
-        return message
-
-    records, by_id = scope.sessions.get(supplied.session_id, []), scope.by_id.get(supplied.session_id, {})
-    count, budget = options.short_term_messages, options.max_context_tokens
-    return recent_window(records, by_id, count, budget, hidden, supplied, to_replay)
-
-
 def _unanswered_turn(window: Window) -> str | None:
     """The id of the turn that an earlier attempt at this question began."""
     if window.question_ids and window.last_turn and all(record.role == "user" for record in window.last_turn):
@@ -157,41 +150,28 @@ def _unanswered_turn(window: Window) -> str | None:
     return None
 
 
-def _records_of(scope: Scope, hits: Sequence[Hit]) -> list[Record]:
-    """The messages that these hits quote, and those that their notes were made from."""
-    places = [(hit.session_id, hit._seq) for hit in [*hits, *(hit.partner for hit in hits if hit.partner)]]
-    places += [place for hit in hits for place in hit._sources]
-    return [record for place in places if (record := scope.find(*place))]
-
-
-def _as_seen(scope: Scope, records: Sequence[Record]) -> dict[str, Seen]:
-    shown: dict[str, Seen] = {}
-    for record in records:
-        if (name := record.session_id) not in shown:
-            held = scope.sessions[name]
-            shown[name] = Seen(len(held), held[-1].seq, scope.summaries[name].edits, {})
-        shown[name].texts[record.seq] = hash(record.text)
-    return shown
-
-
 def _explanation(
-    scope: Scope, wanted: str, result: Recall, window: Window, hidden: set[int], options: Options
+    log: Store, key: ScopeKey, wanted: str, result: Recall, limits: Limits, finding: Finding | None
 ) -> Dropped:
     """Why one message, named by its id or by some of its words, is or is not in the recall."""
-    record = scope.lookup(wanted)
-    if record is None:
-        whose = "user's" if scope.key.user_id else "session's; pass user_id for the user's other sessions"
+    sessions = log.sessions(session_id=key.session_id, user_id=key.user_id)
+    records = [readable(record) for summary in sessions for record in log.read(summary.session_id)]
+    named = [record for record in records if record.id == wanted]
+    named = named or [record for record in records if wanted.casefold() in record.text.casefold()]
+    if not named:
+        whose = "user's" if key.user_id else "session's; pass user_id for the user's other sessions"
         return Dropped(wanted, f"no such message is among this {whose}")
+    record = max(named, key=lambda record: (record.at, record.seq))
     hits = [*result.relevant, *(hit.partner for hit in result.relevant if hit.partner)]
-    reason = next((item.reason for item in result.dropped if item.id == record.id), None)
+    reason = next((item.reason for item in result.dropped if item.id == record.id and "budget" in item.reason), None)
     if any(hit._seq == record.seq for hit in hits):
         reason = "it is recalled, as a hit"
     elif any(hit._seq == record.seq for hit in result.profile):
         reason = "it is recalled, in the profile"
-    elif record.seq in window.seqs and not reason:
-        reason = "it is in the recent window"
-    elif record.seq in hidden:
-        reason = "it is on a branch that its thread has abandoned"
-    elif record.seq in scope.outside(options.where):
+    elif record.seq in limits.window.seqs:
+        reason = reason or "it is in the recent window"
+    elif not limits.bounds.admits(record):
         reason = "its metadata does not match `where`"
+    elif finding:
+        reason = reason or finding.explain(record)
     return Dropped(record.id, reason or "it is outside the window, and was not searched for", record.text[:200])

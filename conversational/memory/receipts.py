@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, TypeVar
 from uuid import uuid4
 
-from conversational.backends.base import Backend, Revision
+from conversational.backends.store import Store
 from conversational.memory.ledger import Sight
 from conversational.recall.branches import Branch
 
@@ -28,15 +28,6 @@ class Moment(NamedTuple):
     last_seq: int
     # Digests of the keys of the pins that there were.
     pins: list[str]
-
-
-class Seen(NamedTuple):
-    """A session as a turn found it, and a hash of the text of each of its records that the model is shown."""
-
-    messages: int
-    last_seq: int
-    edits: int
-    texts: dict[int, int]
 
 
 @dataclass(frozen=True)
@@ -58,7 +49,7 @@ class RecallRequest:
 class RecallReceipt:
     """What `recall` found, as far as storing the turn depends on it."""
 
-    log: Backend
+    log: Store
     session_id: str
     user_id: str | None
     moment: Moment
@@ -69,10 +60,11 @@ class RecallReceipt:
     # The ids to store the question under, if not its own, and the turn that an earlier attempt began.
     question_ids: Sequence[str]
     turn_id: str | None
-    # What the model is shown, by session; the user's data before that; and whether the session was in the log.
-    shown: Mapping[str, Seen]
-    revision: Revision | None
+    # By session and `seq`, a hash of each message that the model is shown; and whether the session was in the log.
+    shown: Mapping[tuple[str, int], int]
     had_session: bool
+    # If the model is shown pins, how many erasures the session had had before they were read.
+    erasures: int | None
     # Whether `max_messages` is set.
     is_trimmed: bool
     # For the turn to call once its model has answered, and so has accepted the attachments that were replayed.

@@ -6,36 +6,32 @@ import hashlib
 from collections.abc import Sequence
 from uuid import uuid4
 
-from conversational.backends.base import Backend, atomic, changes_of
+from conversational.backends.store import Store
+from conversational.digests import wording_of
 from conversational.errors import StorageError
-from conversational.memory.cache import ScopeCache
 from conversational.memory.ledger import Ledger, Loss, id_in_thread
-from conversational.memory.receipts import STORE, RecallReceipt, Seen, StoreReceipt, StoreRequest
-from conversational.memory.scope import Scope
+from conversational.memory.receipts import STORE, RecallReceipt, StoreReceipt, StoreRequest
 from conversational.messages import annotated, annotations_of, readable
-from conversational.recall.branches import Branch
+from conversational.recall.branches import Branch, Lineage
 from conversational.recall.window import FORK_MARK
-from conversational.records import Record, Session
+from conversational.records import Record
 
 REPLY_LEFT_OUT = "Something that this turn recalled was forgotten while it ran, so its reply was not stored."
 TURN_LEFT_OUT = "The session, or the question, was forgotten while this turn ran, so the turn was not stored."
 
 
-def append(log: Backend, user_id: str | None, records: Sequence[Record]) -> list[Record]:
+def append(log: Store, user_id: str | None, records: Sequence[Record]) -> list[Record]:
     """The records are one session's."""
     first_of_each_id = {record.id: record for record in reversed(records)}
     records = [record for record in records if first_of_each_id.pop(record.id, None)]
-    with atomic(log, user_id, records[0].session_id):
+    with log.transaction(user_id, records[0].session_id):
         return log.append(records[0].session_id, user_id, records)
 
 
-def append_turn(
-    log: Backend, scopes: ScopeCache, user_id: str | None, records: Sequence[Record], request: StoreRequest
-) -> list[Record]:
+def append_turn(log: Store, user_id: str | None, records: Sequence[Record], request: StoreRequest) -> list[Record]:
     session_id = records[0].session_id
-    with scopes.open_session(log, session_id, user_id) as scope:
-        records = _with_aliases(_with_distinct_ids(scope, request.branch, records), request.thread_ids)
-    with atomic(log, user_id, session_id):
+    records = _with_aliases(_with_distinct_ids(log, request.branch, records), request.thread_ids)
+    with log.transaction(user_id, session_id):
         loss = loss_of(log, request, session_id)
         if loss is Loss.TURN:
             raise StorageError(TURN_LEFT_OUT)
@@ -46,7 +42,7 @@ def append_turn(
     return stored
 
 
-def loss_of(log: Backend, request: StoreRequest, session_id: str) -> Loss:
+def loss_of(log: Store, request: StoreRequest, session_id: str) -> Loss:
     """What has been erased since a turn of this session began. A reply may repeat whatever its model was shown."""
     losses = {_loss_of_recall(receipt, session_id) for receipt in request.recalled if receipt.log is log}
     if request.sight:
@@ -54,13 +50,14 @@ def loss_of(log: Backend, request: StoreRequest, session_id: str) -> Loss:
     return max(losses, key=lambda loss: loss.value, default=Loss.NOTHING)
 
 
-def _with_distinct_ids(scope: Scope, branch: Branch | None, records: Sequence[Record]) -> list[Record]:
+def _with_distinct_ids(log: Store, branch: Branch | None, records: Sequence[Record]) -> list[Record]:
     """`add` skips an id that the session has. This gives another to each message that is new all the same."""
     session_id = records[0].session_id
-    held = scope.by_id.get(session_id, {})
-    if held.keys().isdisjoint(record.id for record in records):
+    held = {record.id: readable(record) for record in log.find(session_id, [record.id for record in records])}
+    if not held:
         return list(records)
-    abandoned = scope.lineage.abandoned(session_id, branch)
+    since = log.read(session_id, min(record.seq for record in held.values()) - 1) if branch else []
+    abandoned = Lineage(since).abandoned(session_id, branch)
     distinct: list[Record] = []
     for record in records:
         old = held.get(record.id)
@@ -92,29 +89,20 @@ def _with_aliases(records: Sequence[Record], thread_ids: Sequence[str]) -> list[
 
 def _loss_of_recall(receipt: RecallReceipt, session_id: str) -> Loss:
     log = receipt.log
-    if receipt.revision or receipt.shown.keys() - {receipt.session_id}:
-        assert receipt.user_id is not None
-        changed, is_all, _ = changes_of(log, receipt.user_id, receipt.revision)
-    else:
-        changed, is_all = log.sessions(session_id=receipt.session_id), True
-    summaries = {summary.session_id: summary for summary in changed}
-    if is_all and receipt.had_session and receipt.session_id == session_id and session_id not in summaries:
+    if receipt.had_session and receipt.session_id == session_id and not log.summary(session_id):
         return Loss.TURN
-    for name, seen in receipt.shown.items():
-        if (is_all or name in summaries) and _has_lost_any(log, summaries.get(name), seen, receipt.is_trimmed):
+    if receipt.erasures is not None:  # Another turn may have made the session anew since it went with its pins.
+        since = Ledger(log).histories([receipt.session_id])[receipt.session_id].since(receipt.erasures)
+        if since and since.is_whole:
             return Loss.CONTEXT
+    places: dict[str, list[int]] = {}
+    for name, seq in receipt.shown:
+        places.setdefault(name, []).append(seq)
+    now = {record.seq: wording_of(record.role, readable(record).text) for record in log.fetch(places)} if places else {}
+    for (name, seq), wording in receipt.shown.items():
+        if now.get(seq) != wording:
+            # What `max_messages` has trimmed off a session's start was not asked to be forgotten.
+            oldest = log.ends(name, 1, latest=False) if receipt.is_trimmed else []
+            if not oldest or seq >= oldest[0].seq:
+                return Loss.CONTEXT
     return Loss.NOTHING
-
-
-def _has_lost_any(log: Backend, summary: Session | None, seen: Seen, is_trimmed: bool) -> bool:
-    if summary is None:
-        return True
-    if summary.edits == seen.edits:
-        if (summary.messages, summary.last_seq) == (seen.messages, seen.last_seq):
-            return False
-        if summary.messages == seen.messages + len(log.read(summary.session_id, seen.last_seq)):
-            return False
-    now = {record.seq: hash(readable(record).text) for record in log.read(summary.session_id)}
-    # What `max_messages` has trimmed off the session's start was not asked to be forgotten.
-    oldest = min(now, default=0) if is_trimmed else 0
-    return any(now.get(seq) != text for seq, text in seen.texts.items() if seq >= oldest)

@@ -10,7 +10,8 @@ from dataclasses import replace
 from itertools import chain, groupby
 from uuid import uuid4
 
-from conversational.backends.base import LEDGER_USER, Backend, atomic
+from conversational.backends.base import Backend
+from conversational.backends.store import Store
 from conversational.errors import InvalidInputError, SessionIdRequiredError, SessionOwnerError
 from conversational.memory import pinning
 from conversational.memory.erasure import oldest_turns
@@ -31,11 +32,11 @@ _BATCH = 500
 _BATCH_CHARS = 8_000_000
 
 
-def copy(log: Backend, source: str, target: str) -> tuple[list[Record], list[Record]]:
+def copy(log: Store, source: str, target: str) -> tuple[list[Record], list[Record]]:
     """Return the originals and their copies."""
     found = log.sessions(session_id=source)
     owner = found[0].user_id if found else None
-    with atomic(log, owner, target):
+    with log.transaction(owner, target):
         if not log.sessions(session_id=source, user_id=owner):
             raise InvalidInputError("There is no such source session. sessions() lists those that exist.")
         if source == target or any(session.messages for session in log.sessions(session_id=target)):
@@ -49,7 +50,7 @@ def copy(log: Backend, source: str, target: str) -> tuple[list[Record], list[Rec
     return originals, copies
 
 
-def entries_of(log: Backend, session_id: str | None, user_id: str | None) -> Iterator[Entry]:
+def entries_of(log: Store, session_id: str | None, user_id: str | None) -> Iterator[Entry]:
     sessions = sorted(log.sessions(session_id=session_id, user_id=user_id), key=lambda s: s.session_id)
     for session in sessions:
         yield Owner(session.session_id, session.user_id)
@@ -60,17 +61,17 @@ def entries_of(log: Backend, session_id: str | None, user_id: str | None) -> Ite
                 yield record
         yield from sorted(log.pins(session_id=session.session_id), key=lambda pin: pin.key)
     if session_id is None:
-        pins = [pin for pin in log.pins(user_id=user_id) if pin.user_id and not pin.user_id.startswith(LEDGER_USER)]
+        pins = [pin for pin in log.pins(user_id=user_id) if pin.user_id]
         yield from sorted(pins, key=lambda pin: (pin.user_id, pin.key))
     yield from export_notes(log, sessions)
 
 
-def dump(log: Backend, file: File, session_id: str | None, user_id: str | None) -> int:
+def dump(log: Store, file: File, session_id: str | None, user_id: str | None) -> int:
     return write_dump(file, entries_of(log, session_id, user_id))
 
 
 def load(
-    log: Backend,
+    log: Store,
     files: Sequence[File],
     session_id: str | None,
     user_id: str | None,
@@ -113,7 +114,7 @@ def _moved(entry: NotesEntry, session_id: str) -> NotesEntry:
 class _Ids:
     """Many programs number each conversation's messages from 1. This tells those from one that is loaded again."""
 
-    def __init__(self, log: Backend) -> None:
+    def __init__(self, log: Store) -> None:
         self._log = log
         # For each session and id: the turn, a hash of the text, and whether it has been edited.
         self._known: dict[str, dict[str, tuple[str, int, bool]]] = {}
@@ -149,7 +150,7 @@ def _traits(record: Record) -> tuple[str, int, bool]:
     return record.turn_id, hash(record.text), annotations_of(record).edited
 
 
-def _within(limit: int, batches: Iterable[list[Record] | Pin], log: Backend) -> Iterator[list[Record] | Pin]:
+def _within(limit: int, batches: Iterable[list[Record] | Pin], log: Store) -> Iterator[list[Record] | Pin]:
     """Only what would outlast the trimming. A trimmed message looks new, and would push out newer ones."""
     tail: list[Record] = []
     for batch in chain(batches, [None]):
@@ -198,7 +199,7 @@ def _survey(entries: Iterable[Entry]) -> tuple[dict[str, str | None], int, list[
 
 
 def _destinations(
-    log: Backend, sources: dict[str, str | None], session_id: str | None, user_id: str | None
+    log: Store, sources: dict[str, str | None], session_id: str | None, user_id: str | None
 ) -> dict[str, str | None]:
     if len(set(sources.values()) - {None}) > 1 and (session_id or user_id):
         raise SessionOwnerError("The file holds several users' sessions. Load it without ids, or export one user.")

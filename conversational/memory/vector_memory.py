@@ -2,33 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from langchain_core.embeddings import Embeddings
 
-from conversational.backends import Backend, Location, VectorStorage
+from conversational.backends import Backend, Location
 from conversational.concurrency import off_loop
 from conversational.display import counted
 from conversational.errors import ConversationalError, InvalidInputError
 from conversational.inputs import UNSET, as_count, as_fraction, filter_id
 from conversational.memory.browsing import Bounds
-from conversational.memory.cache import ScopeCache, owner_of
+from conversational.memory.keys import ScopeKey
 from conversational.memory.memory import Id, Memory, Time
 from conversational.memory.progress import Progress, reporting
-from conversational.memory.retriever import Request
-from conversational.memory.scope import ScopeKey
+from conversational.memory.recalling import claim
+from conversational.memory.searching import Limits, Request
 from conversational.recall.budget import fit
-from conversational.recall.tokens import count_tokens
-from conversational.recall.window import Supplied, Window
-from conversational.records import Dates, Hit, Record
+from conversational.records import Dates, Hit, Hits
 
 if TYPE_CHECKING:
     from langchain_core.language_models import BaseChatModel
 
-    from conversational.memory.search import Search
+    from conversational.memory.finding import Finding
 
 
 class VectorMemory(Memory):
@@ -36,14 +34,16 @@ class VectorMemory(Memory):
 
     Args:
         location: None (in process), a path (SQLite), a `postgresql://` URL, or a `Backend`.
-        embedder: "local", "local:<hub id or folder>", "openai", "openai:<model>", a LangChain `Embeddings`,
-            or None for keywords only.
+        embedder: "local", "multilingual", "local:<hub id or folder>", "openai", "openai:<model>", a LangChain
+            `Embeddings`, or None for keywords only.
         index: "exact", "chroma" (beside the file), a Chroma server's URL, a Chroma client, or "pgvector".
         related_cosine: The raw cosine that maps to a similarity of 0.5. By default it is measured for the embedder.
         max_messages: Per session. The oldest whole turns are deleted when the session is added to.
         cache_mb: About how much RAM recently used sessions may hold.
         notes: A chat model, or its name, that keeps facts and summaries in the background. It is sent the messages.
     """
+
+    _finds_hits = True
 
     def __init__(
         self,
@@ -59,9 +59,7 @@ class VectorMemory(Memory):
         # Imported here, so that importing the package does not import NumPy.
         from conversational.embedders import open_embedder
         from conversational.indexes import check_index, open_index
-        from conversational.memory.embedding.identity import InProcessVectors
-        from conversational.memory.embedding.vectorizer import Vectorizer
-        from conversational.memory.hybrid import HybridRetriever
+        from conversational.memory.engine import Engine
 
         model = off_loop(partial(open_embedder, embedder))
         check_index(index)
@@ -75,25 +73,16 @@ class VectorMemory(Memory):
             if isinstance(location, Backend):
                 location.read_notes("")  # Refuses a backend that keeps none.
         super().__init__(location, max_messages=max_messages, cache_mb=cache_mb)
-        log, vectorizer = self._log, None
-        if model:
-            try:
-                outside = off_loop(partial(open_index, index, log, in_process=location is None))
-            except BaseException:
-                log.close()
-                raise
-            storage = log if isinstance(log, VectorStorage) else InProcessVectors(max(self._cache_bytes, 64 << 20))
-            vectorizer = Vectorizer(
-                log,
-                storage,
-                model,
-                outside,
-                related_cosine,
-                transient=location is None or not isinstance(log, VectorStorage),
-            )
-            vectorizer.worker.when_idle = partial(_prepare_scopes, log, self._scopes)
-        self._note_taker = None if notes is None else NoteTaker(log, self._scopes, note_model, vectorizer)
-        self._retriever = HybridRetriever(vectorizer, self._note_taker)
+        log = self._log
+        try:
+            outside = off_loop(partial(open_index, index, log, in_process=location is None)) if model else None
+        except BaseException:
+            log.close()
+            raise
+        transient = location is None or not log.keeps_vectors
+        self._engine = off_loop(partial(Engine, log, self._cache_bytes, model, outside, related_cosine, transient))
+        if notes is not None:
+            self._note_taker = NoteTaker(log, self._mirror, note_model, self._engine.embedding)
 
     def search(
         self,
@@ -115,8 +104,8 @@ class VectorMemory(Memory):
         session, user = self._ids(session_id, user_id)
         bounds = Bounds.parse(after, before, where)
         request = Request(query, as_count(limit, "limit"), as_fraction(min_similarity, "min_similarity"))
-        with self._searching(request, session, user, bounds) as search:
-            return search.for_search()
+        with self._searching(request, session, user, bounds) as finding:
+            return finding.for_search() if finding else Hits()
 
     def take_notes(
         self, *, session_id: Id = UNSET, user_id: Id = UNSET, progress: Progress | None = None, dry_run: bool = False
@@ -139,37 +128,25 @@ class VectorMemory(Memory):
     def _profile(self, session_id: Id | None, user_id: Id | None, tokens: int) -> list[Hit]:
         """What matters whatever is asked. Unlike `recall`, this claims no session."""
         session, user = self._ids(session_id, user_id)
-        user = user or owner_of(self._log, session or "")
-        with self._searching(Request("", 0, 0, tokens), session, user, Bounds()) as search:
-            return fit([], [], search.for_turn(), Dates(""), None, tokens).profile
+        user = user or self._log.owner_of(session or "")
+        with self._searching(Request("", 0, 0, tokens), session, user, Bounds()) as finding:
+            return fit([], [], finding.for_turn(), Dates(""), None, tokens).profile if finding else Hits()
 
     @contextmanager
-    def _searching(self, request: Request, session: str | None, user: str | None, bounds: Bounds) -> Iterator[Search]:
-        """A search that is ready to rank, with its scope locked."""
-        search, key = self._retriever.start(request), ScopeKey.widest(session, user)
-        assert search is not None
+    def _searching(
+        self, request: Request, session: str | None, user: str | None, bounds: Bounds
+    ) -> Iterator[Finding | None]:
+        """A ranking, with its scope locked."""
+        log = self._log
         if session and user and self.count(session):
-            opening = self._scopes.open_for_turn(self._log, key, session, user)
-        else:
-            opening = self._scopes.open(self._log, key)
-        with opening as scope:
-            search.prepare(scope, lambda: scope.lineage.abandoned() | scope.outside(*bounds), Window(), Supplied())
-        search.wait(for_turn=False)
-        with self._scopes.locked(scope):
-            scope.refresh(self._log)  # Another process may have erased something meanwhile.
-            yield search
-
-
-def _prepare_scopes(log: Backend, scopes: ScopeCache, records: Sequence[Record]) -> None:
-    """Between turns, take what was just stored into the cache, so that the next turn need not."""
-    session_id = records[0].session_id
-    scope = scopes.cached(ScopeKey.widest(session_id, owner_of(log, session_id)))
-    if scope and scope.index and scope.lock.acquire(blocking=False):
-        try:
-            with scopes.locked(scope):
-                scope.refresh(log)
-                scope.index.catch_up()
-        finally:
-            scope.lock.release()
-        for record in records[:2]:
-            count_tokens(record.text, stop_above=4000)
+            claim(log, session, user)
+        search, limits = (
+            self._started_engine().search(ScopeKey.widest(session, user), request, for_turn=False),
+            Limits(bounds),
+        )
+        search.prepare(limits)
+        if not search.is_needed:
+            yield None
+            return
+        with search.locked() as scope:
+            yield search.find(scope, limits)

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 from conversational.records import Record
 
+_MAX_CHARS = 56
+
 
 class Branch(NamedTuple):
     """A turn's place in a checkpointed thread. `root` is random, since thread ids outlive an in-memory checkpointer."""
@@ -27,24 +29,24 @@ class Branch(NamedTuple):
         return cls(root, int(depth), key, parent, not text.endswith(":next"))
 
 
-def _parsed(text: str) -> Branch | None:
+def parse_branch(text: str) -> Branch | None:
+    """None for a record that has none. A damaged one costs only its turn's place in the thread."""
     try:
-        return Branch.parse(text)
-    except ValueError:  # A damaged one costs only its turn's place in the thread.
+        branch = Branch.parse(text)
+    except ValueError:
         return None
+    return branch if text.isascii() and len(text) <= _MAX_CHARS and 0 <= branch.depth < 2**31 else None
 
 
 class Lineage:
-    """The stored turns of each checkpointed thread, as a tree."""
+    """The stored turns of each checkpointed thread, as a tree. A session's latest records are enough to place those."""
 
-    def __init__(self) -> None:
+    def __init__(self, records: Iterable[Record]) -> None:
         self._threads: dict[tuple[str, str], dict[str, tuple[Branch, list[int]]]] = {}
         self._forked: set[tuple[str, str]] = set()
         self._answered: set[str] = set()
-
-    def add(self, records: Iterable[Record]) -> None:
         for record in records:
-            if record.branch and (branch := _parsed(record.branch)):
+            if record.branch and (branch := parse_branch(record.branch)):
                 if record.role != "user":
                     self._answered.add(branch.key)
                 thread = (record.session_id, branch.root)

@@ -1,13 +1,16 @@
-"""Kinds of arrays, and one that grows at its end."""
+"""Kinds of arrays, arrays that grow at their end, and products with stored vectors."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
+import numkong
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 Rows = NDArray[np.intp]
+Mask = NDArray[np.bool_]
 Scores = NDArray[Any]
 Vectors = NDArray[np.float32]
 
@@ -23,23 +26,89 @@ class Column:
     def nbytes(self) -> int:
         return self._room.nbytes
 
-    def extend(self, more: ArrayLike) -> None:
-        added = np.asarray(more, self._room.dtype)
-        start = len(self.values)
-        end = start + len(added)
+    def extend(self, more: NDArray[Any]) -> None:
+        start, end = len(self.values), len(self.values) + len(more)
         if end > len(self._room):
-            self.reserve(len(added))
-        self._room[start:end] = added
+            self.reserve(len(more) + end // 8)
+        self._room[start:end] = more
         self.values = self._room[:end]
 
     def reserve(self, more: int) -> None:
         size = len(self.values)
         if size + more > len(self._room):
-            self._room = np.empty(((size + more) * 9 // 8 + 8, *self._room.shape[1:]), self._room.dtype)
+            self._room = np.empty((size + more + 8, *self._room.shape[1:]), self._room.dtype)
             self._room[:size] = self.values
             self.values = self._room[:size]
 
-    def keep(self, mask: NDArray[np.bool_]) -> None:
-        kept = self.values[mask]
-        self.values = self._room[:0]
-        self.extend(kept)
+    def keep(self, mask: Mask) -> None:
+        """Only what follows the first gap is moved."""
+        if not mask.all():
+            first = int(mask.argmin())
+            kept, self.values = self.values[first:][mask[first:]], self._room[:first]
+            self.extend(kept)
+
+
+class Table:
+    """Columns of one length, by name."""
+
+    def __init__(self, types: Mapping[str, DTypeLike]) -> None:
+        self._columns = {name: Column(dtype) for name, dtype in types.items()}
+
+    def __getitem__(self, name: str) -> NDArray[Any]:
+        return self._columns[name].values
+
+    def __len__(self) -> int:
+        return len(next(iter(self._columns.values())).values)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(column.nbytes for column in self._columns.values())
+
+    def extend(self, records: NDArray[Any] | None = None, **more: NDArray[Any]) -> None:
+        """Each column comes from `more`, or else from that field of `records`."""
+        for name, column in self._columns.items():
+            column.extend(more[name] if name in more or records is None else records[name])
+
+    def keep(self, mask: Mask) -> None:
+        for column in self._columns.values():
+            column.keep(mask)
+
+
+def products(vectors: NDArray[Any], directions: ArrayLike) -> Scores:
+    """A row for each direction, with its dot product with each float16 vector.
+
+    NumPy is ten times slower at that, and its threads spin on afterwards, which slows the embedder.
+    """
+    asked = np.asarray(directions, np.float16)
+    if not len(vectors) or not len(asked):
+        return np.zeros((len(asked), len(vectors)), np.float32)
+    found = np.empty((len(vectors), len(asked)), np.float32)
+    numkong.cdist(vectors, asked, "dot", out=found)
+    return np.ascontiguousarray(found.T)
+
+
+def lengths_of(vectors: NDArray[Any]) -> Scores:
+    """As `products` sees them. That of a vector of zeros is taken to be 1."""
+    narrow = np.asarray(vectors, np.float16)
+    squares = np.asarray(numkong.dot(narrow, narrow), np.float32).reshape(-1)
+    return np.sqrt(np.where(squares > 0, squares, np.float32(1)))
+
+
+def unit(vectors: NDArray[Any]) -> Vectors:
+    wide = vectors.astype(np.float32)
+    scaled: Vectors = wide / np.maximum(np.sqrt(np.vecdot(wide, wide)), np.float32(1e-9))[..., None]
+    return scaled
+
+
+def ranges(starts: Rows, counts: Rows) -> Rows:
+    """The numbers from each start on, so many of each, end to end."""
+    spread: Rows = np.repeat(starts - (counts.cumsum() - counts), counts) + np.arange(counts.sum())
+    return spread
+
+
+def best_of(scores: Scores, count: int) -> Rows:
+    """The positions of the highest finite scores, best first."""
+    rows = np.flatnonzero(scores > -np.inf)
+    if count < len(rows):
+        rows = rows[np.argpartition(-scores[rows], count)[:count]]
+    return rows[np.argsort(-scores[rows], kind="stable")]

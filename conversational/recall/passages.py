@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from conversational.records import Record
 
 Span = tuple[int, int]
@@ -11,7 +9,7 @@ Span = tuple[int, int]
 # It heads the hits in a prompt, and so also the result of `search_memory`.
 HITS_TITLE = "Earlier messages, oldest first:"
 
-# Stored vectors are one per passage, so a change here needs a new `memory.embedding.identity.LAYOUT`.
+# Stored vectors are one per passage, so a change here needs a new `items.VERSION`.
 PASSAGE_BYTES = 900
 _BREAKS = ("\n\n", "\n", ". ", "? ", "! ", "。", "; ", ", ", " ")
 
@@ -40,11 +38,6 @@ def _break_before(text: str, earliest: int, latest: int) -> int:
         if (found := text.rfind(mark, earliest, latest)) >= 0:
             return found + len(mark)
     return latest
-
-
-def is_whole_text(record: Record, spans: Sequence[Span]) -> bool:
-    """Whether the spans are just one, which covers all of the record's text."""
-    return len(spans) == 1 and spans[0][1] - spans[0][0] == len(record.text.strip())
 
 
 def is_search_result(role: str, text: str) -> bool:

@@ -1,9 +1,10 @@
-"""Count tokens with tiktoken, or estimate them on the high side until its vocabulary is there."""
+"""Count tokens with tiktoken, or estimate them a little on the high side until its vocabulary is there."""
 
 from __future__ import annotations
 
 import functools
 import hashlib
+import math
 import os
 import re
 import tempfile
@@ -13,22 +14,24 @@ from contextlib import suppress
 from pathlib import Path
 
 from conversational.inputs import offline
+from conversational.recall.terms import is_english
 
 _VOCABULARY_URL = "https://openaipublic.blob.core.windows.net/encodings/cl100k_base.tiktoken"
 # tiktoken is slow on a very long run of one character, and panics on a longer one.
 _SLICE_CHARS = 4000
 _REMEMBERED = 4096
-_PIECE = re.compile(r" ?[A-Za-z][a-z]{0,3}|\d{1,2}| {1,8}|[^\x80-\U0010ffff]")
+_PIECE = r" ?[A-Za-z][a-z]{0,%d}|\d{1,3}|\s{1,8}| ?[!-/:-@\[-`{-~]{1,2}|[\x00-\x7f]"
+# The vocabulary has longer pieces of English than of any other language.
+_ENGLISH_PIECE, _OTHER_PIECE = re.compile(_PIECE % 6), re.compile(_PIECE % 3)
+# The tokens that a character outside ASCII takes, by its bytes.
+_TOKENS_BY_BYTES = {2: 0.8, 3: 1.5, 4: 3.5}
 
 
 def _estimate(text: str) -> int:
-    pieces = len(_PIECE.findall(text))
+    pieces = len((_ENGLISH_PIECE if is_english(text) else _OTHER_PIECE).findall(text))
     if text.isascii():
         return pieces
-    # Text outside ASCII takes at most a token for each byte, and nearly always a byte less for each character.
-    return (
-        pieces + len(text.encode(errors="replace")) - len(text) + sum(character > "\u07ff" for character in text) // 2
-    )
+    return pieces + math.ceil(sum(_TOKENS_BY_BYTES.get(len(c.encode(errors="surrogatepass")), 0) for c in text))
 
 
 class _Counter:

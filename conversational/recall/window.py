@@ -8,7 +8,6 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
-from uuid import uuid4
 
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage
 
@@ -49,7 +48,9 @@ class Supplied:
         self.question = [wording(message) for message in messages[new:]]
         self.wordings = Counter(wording(message) for message in messages[:new])
         # A message object makes up its own id. Sent again as a new question, it is a new message.
-        self.made_up_ids = {message.id for message in messages[new:] if "id" not in message.model_fields_set}
+        self.made_up_ids = {
+            message.id for message in messages[new:] if message.id and "id" not in message.model_fields_set
+        }
         self.question_ids = {m.id: wording(m) for m in messages[new:] if m.id and m.id not in self.made_up_ids}
         first = next((message for message in messages if message.type != "system"), None)
         # A transcript that was cut to a length may open with a reply, and lack its question.
@@ -81,6 +82,8 @@ class Window:
     records: list[Record] = field(default_factory=list)
     # Whether the session has had at most one turn.
     is_new_session: bool = False
+    # Whether it would have taken earlier records too, had there been any.
+    wants_more: bool = False
 
     @property
     def is_in_mid_sitting(self) -> bool:
@@ -109,7 +112,6 @@ def turns_backwards(records: Sequence[Record], hidden: Collection[int] = ()) -> 
 
 def recent_window(
     records: Sequence[Record],
-    ids: Collection[str],
     count: int | None,
     budget: int | None,
     hidden: Collection[int],
@@ -145,8 +147,8 @@ def recent_window(
         window.seqs.update(record.seq for record in turn)
         window.records += reversed(turn)
         counted += sum(message.type != "tool" and not getattr(message, "tool_calls", None) for message in messages)
-    if not window.question_ids and any(made_up in ids for made_up in supplied.made_up_ids):
-        window.question_ids = [str(uuid4()) for _ in supplied.question]
+    else:
+        window.wants_more = True
     window.turns.reverse()
     window.is_new_session = len(list(islice(turns_backwards(records, hidden), 2))) < 2
     return window

@@ -171,7 +171,9 @@ class Call:
             return
         if not turn.injection.revisions and (is_resume or self._held or not turn.guard.has_erasures):
             return
-        items = [RemoveMessage(REMOVE_ALL_MESSAGES), *revised(self._start.messages, turn.take_revisions()).values()]
+        # A replay writes its checkpoint's own input after this, so the model's view is revised as well.
+        revisions = turn.injection.revisions if is_resume else turn.take_revisions()
+        items = [RemoveMessage(REMOVE_ALL_MESSAGES), *revised(self._start.messages, revisions).values()]
         if is_resume:
             self._input = replace(self._input or Command(), update={self._adapter.key: items})
         else:

@@ -58,11 +58,26 @@ class ThreadEraser:
                 count = self._memory.forget(**self._filters)
             finally:  # It may have erased something before it failed.
                 self._erased = {receipt.session_id: receipt for receipt in receipts}
-                if receipts or self._is_whole:
+                self._erased = self._erased or self._erased_earlier()
+                if self._erased or self._is_whole:
                     self._doom([link for link in self._links() if self._is_covered(link)])
         if self._saver.is_present:
             self._delete_threads()
         return count
+
+    def _erased_earlier(self) -> dict[str, ErasureReceipt]:
+        """The memory may have let this very message go already, while its threads' checkpoints still hold it."""
+        if "message_id" not in self._filters:
+            return {}
+        wanted = digest(filter_id(self._filters["message_id"], "message_id"))
+        links = self._ledger.links(session_ids=filter(None, [self._session_id]), user_id=self._user_id)
+        links = [link for link in links if self._session_id in (None, link.session_id)]
+        links = [link for link in links if not self._user_id or link.user == digest(self._user_id)]
+        return {
+            name: ErasureReceipt(name, False, [wanted], [link.root for link in links if link.session_id == name])
+            for name, history in self._ledger.histories({link.session_id for link in links}).items()
+            if wanted in history.digests
+        }
 
     def _delete_threads(self) -> None:
         if self._may_lack_links():

@@ -1,4 +1,4 @@
-"""Records that wait for their vectors, in an order that is fair between users. The worker holds the lock."""
+"""Records that wait to be derived, in an order that is fair between users. The worker holds the lock."""
 
 from __future__ import annotations
 
@@ -8,26 +8,13 @@ from collections import OrderedDict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
-from conversational.recall.columns import Vectors
-from conversational.records import Record
+from conversational.memory.embedding.tasks import Task
 
 _BATCH_RECORDS = 256
 # An owner with no more text than this waiting is in a live chat, and not importing or pasting in bulk.
 _LIGHT_CHARS = 8000
 _RECENT_SECONDS = 60.0
 _URGENT = -1
-
-
-@dataclass
-class Task:
-    """One record to embed. A long one is done over several batches, and `vectors` has those made so far."""
-
-    record: Record
-    owner: str
-    texts: list[str] | None = None
-    vectors: list[Vectors] = field(default_factory=list)
-    # When a recall first waited for it.
-    awaited_since: float | None = None
 
 
 @dataclass
@@ -69,19 +56,19 @@ class FairQueue:
         if task.record.seq not in self._tasks:
             self._tasks[task.record.seq] = task
             line = self._lines.setdefault(task.owner, _Line())
-            line.chars += len(task.record.text)
-            heapq.heappush(line.heap, (len(task.record.text).bit_length(), -task.record.seq))
+            line.chars += _size(task)
+            heapq.heappush(line.heap, (_size(task).bit_length(), -task.record.seq))
 
     def hurry(self, tasks: Iterable[Task]) -> None:
         """Put short tasks at the front of their owner's line."""
         for task in tasks:
-            if task.record.seq in self._tasks and len(task.record.text) <= _LIGHT_CHARS:
+            if task.record.seq in self._tasks and _size(task) <= _LIGHT_CHARS:
                 heapq.heappush(self._lines[task.owner].heap, (_URGENT, -task.record.seq))
 
     def discard(self, seqs: Collection[int]) -> None:
         for seq in seqs:
             if task := self._tasks.pop(seq, None):
-                self._lines[task.owner].chars -= len(task.record.text)
+                self._lines[task.owner].chars -= _size(task)
                 if not self._lines[task.owner].chars:
                     del self._lines[task.owner]
 
@@ -96,7 +83,7 @@ class FairQueue:
         for owner in owners:
             self._lines.move_to_end(owner)
             while task := self._first_of(owner):
-                room -= len(task.record.text)
+                room -= _size(task)
                 if batch and (room < 0 or len(batch) == _BATCH_RECORDS):
                     return batch
                 batch.append(task)
@@ -110,3 +97,7 @@ class FairQueue:
                 return task
             heapq.heappop(heap)
         return None
+
+
+def _size(task: Task) -> int:
+    return len(task.record.text) + 1

@@ -7,8 +7,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from conversational.clock import SITTING_GAP_SECONDS
-from conversational.memory.notes.notebook import Notebook
-from conversational.memory.scope import Scope
+from conversational.memory.notes.transcript import Transcript
 from conversational.messages import annotations_of
 from conversational.records import Record
 
@@ -30,13 +29,13 @@ class Batch(NamedTuple):
     due_at: float
 
 
-def unnoted(scope: Scope) -> list[Batch]:
+def unnoted(transcript: Transcript) -> list[Batch]:
     """Oldest first. Messages that a worker has claimed are among them, and those of abandoned branches are not."""
-    notebook, abandoned = Notebook.of(scope), scope.lineage.abandoned()
-    covered = {seq for row in notebook.rows_in_view(abandoned) for seq in row.covers}
-    latest = max((records[-1].at for records in scope.sessions.values()), default=0)
+    abandoned = {seq for seqs in transcript.abandoned.values() for seq in seqs}
+    covered = {seq for row in transcript.notebook.rows_in_view(transcript.abandoned) for seq in row.covers}
+    latest = max((records[-1].at for records in transcript.sessions.values()), default=0)
     batches: list[Batch] = []
-    for records in scope.sessions.values():
+    for records in transcript.sessions.values():
         spoken = [r for r in records if r.role in ("user", "assistant") and r.text.strip() and r.seq not in abandoned]
         if all(record.seq in covered for record in spoken):
             continue

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import base64
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from conversational.clock import at_offset
 from conversational.memory.notes.rows import Row, StoredNote
-from conversational.memory.scope import Scope
 from conversational.messages import annotations_of
 from conversational.records import Note, Record, Source
+
+# For each session, some of its `seq`s, in order.
+Seqs = Mapping[str, list[int]]
 
 
 @dataclass(frozen=True)
@@ -33,38 +34,24 @@ class Entry:
 
 
 class Notebook:
-    """It is made from a locked scope, and kept there until the scope's notes or messages change."""
+    """`find` gives the message that a session has under a `seq`, or None."""
 
-    def __init__(self, scope: Scope) -> None:
-        self._scope = scope
-        self.rows = [Row.loads(name, *item) for name, rows in scope.note_rows.items() for item in rows.items()]
+    def __init__(self, rows: list[Row], find: Callable[[str, int], Record | None]) -> None:
+        self.rows = rows
         entries = []
         for row in self.rows:
             for note in row.notes:
-                sources = [record for seq in sorted(note.sources) if (record := scope.find(row.session_id, seq))]
+                sources = [record for seq in sorted(note.sources) if (record := find(row.session_id, seq))]
                 if sources and len(sources) == len(note.sources):
                     entries.append(Entry(note, row, sources))
         # Oldest first. One with no text marks a note that the user has erased.
         self.entries = sorted((entry for entry in entries if entry.note.text), key=lambda entry: entry.order)
         self.erased = [entry for entry in entries if not entry.note.text]
         self.place_of = {entry.note.id: place for place, entry in enumerate(self.entries)}
-        # What the profile has derived from the entries.
-        self.table: Any = None
 
-    @classmethod
-    def of(cls, scope: Scope) -> Notebook:
-        if scope.notebook is None:
-            scope.notebook = cls(scope)
-        notebook: Notebook = scope.notebook
-        return notebook
-
-    def rows_in_view(self, excluded: Collection[int], until: float = math.inf) -> list[Row]:
+    def rows_in_view(self, excluded: Seqs, until: float = math.inf) -> list[Row]:
         """The rows that were finished by then, and that could hold none of the `excluded` messages."""
-        seqs = {
-            name: [record.seq for record in self._scope.sessions.get(name, ()) if record.seq in excluded]
-            for name in (self._scope.note_rows if excluded else ())
-        }
-        return [row for row in self.rows if not row.worker and row.noted_at <= until and not row.could_hold(seqs)]
+        return [row for row in self.rows if not row.worker and row.noted_at <= until and not row.could_hold(excluded)]
 
     def replacements(self, rows: Collection[Row]) -> dict[int, Entry | None]:
         """For the position of each entry of these rows, the next that replaces it: of two linked, the later."""
@@ -77,11 +64,11 @@ class Notebook:
                 successors[older] = min(newer, successors.get(older, newer))
         return {place: self.entries[successors[place]] if place in successors else None for place in places.values()}
 
-    def current(self, excluded: Collection[int]) -> list[Entry]:
+    def current(self, excluded: Seqs) -> list[Entry]:
         replacements = self.replacements(self.rows_in_view(excluded))
         return [self.entries[place] for place, successor in replacements.items() if successor is None]
 
-    def listed(self, excluded: Collection[int], *, replaced: bool) -> list[Note]:
+    def listed(self, excluded: Seqs, *, replaced: bool) -> list[Note]:
         notes = []
         for place, successor in self.replacements(self.rows_in_view(excluded)).items():
             entry = self.entries[place]

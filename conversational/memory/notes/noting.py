@@ -18,16 +18,16 @@ from langchain_core.messages import BaseMessage
 from langchain_core.runnables import Runnable
 from langsmith import tracing_context
 
-from conversational.backends.base import Backend, atomic
+from conversational.backends.mirror import Mirror
+from conversational.backends.store import Store
 from conversational.concurrency import in_background
 from conversational.errors import ConversationalError, InvalidInputError, describe
-from conversational.memory.cache import ScopeCache
-from conversational.memory.embedding.vectorizer import Vectorizer
+from conversational.memory.embedding.embedding import Embedding
+from conversational.memory.keys import ScopeKey
 from conversational.memory.notes.batches import Batch
-from conversational.memory.notes.notebook import Notebook
 from conversational.memory.notes.request import NoteRequest
 from conversational.memory.notes.rows import Row, StoredNote, read_rows
-from conversational.memory.scope import ScopeKey
+from conversational.memory.notes.transcript import Transcript
 from conversational.messages import text_of
 
 # A claim is renewed while the model works. One that lapses was a killed worker's, and another takes it over.
@@ -57,13 +57,13 @@ class BatchNoter:
 
     def __init__(
         self,
-        log: Backend,
-        scopes: ScopeCache,
+        log: Store,
+        mirror: Mirror,
         model: Runnable[Any, Any],
-        vectorizer: Vectorizer | None,
+        embedding: Embedding | None,
         is_stopped: Callable[[], bool],
     ) -> None:
-        self._log, self._scopes, self._model, self._vectorizer = log, scopes, model, vectorizer
+        self._log, self._mirror, self._model, self._embedding = log, mirror, model, embedding
         self._is_stopped = is_stopped
 
     def note(self, key: ScopeKey, batch: Batch) -> bool:
@@ -84,23 +84,23 @@ class BatchNoter:
     def _claim(self, key: ScopeKey, batch: Batch) -> tuple[NoteRequest, Row] | None:
         """One claim at a time in a scope, so that each batch sees the facts of the one before."""
         log, session_id, covers = self._log, batch.records[0].session_id, [record.seq for record in batch.records]
-        with self._scopes.open(log, key) as scope:
-            if any(scope.find(session_id, record.seq) != record for record in batch.records):
-                return None
-            notebook = Notebook.of(scope)
-            in_view = notebook.rows_in_view(scope.lineage.abandoned())
-            if any(row.worker and row.expires > time.time() for row in notebook.rows):
-                return None
-            if any(not set(covers).isdisjoint(row.covers) for row in in_view):
-                return None
-            # Lapsed claims, and rows that reach into an abandoned branch.
-            kept = {row.id for row in in_view}
-            stale = [row for row in notebook.rows if row.id not in kept and row.covers]
-            request, summaries = NoteRequest.of(scope, batch), dict(scope.summaries)
-            held = {name: len(records) for name, records in scope.sessions.items()}
+        transcript = Transcript(log, self._mirror, key)
+        if any(transcript.find(session_id, record.seq) != record for record in batch.records):
+            return None
+        notebook = transcript.notebook
+        in_view = notebook.rows_in_view(transcript.abandoned)
+        if any(row.worker and row.expires > time.time() for row in notebook.rows):
+            return None
+        if any(not set(covers).isdisjoint(row.covers) for row in in_view):
+            return None
+        # Lapsed claims, and rows that reach into an abandoned branch.
+        kept = {row.id for row in in_view}
+        stale = [row for row in notebook.rows if row.id not in kept and row.covers]
+        request, summaries = NoteRequest.of(transcript, batch), dict(transcript.summaries)
+        held = {name: len(records) for name, records in transcript.sessions.items()}
         claim = Row(uuid4().hex, session_id, covers, request.may_depend_on, worker=uuid4().hex)
         claim.expires = time.time() + CLAIM_SECONDS
-        with atomic(log, key.user_id, key.session_id):
+        with log.transaction(key.user_id, key.session_id):
             now = {s.session_id: s for s in log.sessions(session_id=key.session_id, user_id=key.user_id)}
             for name, then in summaries.items():
                 summary = now.get(name)
@@ -119,7 +119,7 @@ class BatchNoter:
 
     def _replace(self, key: ScopeKey, claim: Row, row: Row | None) -> bool:
         """Put a row in the claim's place, or none. False if the claim has been erased, or taken over."""
-        with atomic(self._log, key.user_id, claim.session_id):
+        with self._log.transaction(key.user_id, claim.session_id):
             if not any(held.id == claim.id for held in read_rows(self._log, claim.session_id)):
                 return False
             if row and row.worker:
@@ -144,9 +144,11 @@ class BatchNoter:
 
     def _embed(self, notes: Sequence[StoredNote]) -> str:
         """Give the notes their vectors, and return the space's id. Without them, they are chosen by their words."""
-        if self._vectorizer and notes:
+        if self._embedding and notes:
             with suppress(ConversationalError):
-                space, vectors = self._vectorizer.embed_now([note.text for note in notes])
+                self._embedding.identity.confirm()
+                vectors = self._embedding.embedder.embed([note.text for note in notes])
+                space = self._embedding.identity.require(vectors.shape[1])
                 for note, vector in zip(notes, vectors, strict=True):
                     note.vector = base64.b64encode(vector.astype("<f2").tobytes()).decode()
                 return space.id

@@ -2,120 +2,142 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from langchain_core.messages import ChatMessage
 
-from conversational.memory.embedding.identity import Space
-from conversational.memory.notes.notebook import Entry, Notebook
-from conversational.messages import annotations_of
-from conversational.recall.columns import Vectors
-from conversational.recall.ranker.query import Query
-from conversational.recall.scale import Scale
-from conversational.recall.statements.judge import Judge
-from conversational.recall.statements.profile import most_wanted
-from conversational.recall.statements.relevance import SURELY_LASTING, Relevance
-from conversational.recall.statements.table import Statements
+from conversational.memory.notes.notebook import Notebook
+from conversational.memory.notes.rows import Row
+from conversational.memory.scope import Scope
+from conversational.recall.catalog import Catalog
+from conversational.recall.columns import Mask, best_of
+from conversational.recall.items import analyse
+from conversational.recall.languages import FORMERLY
+from conversational.recall.rank import Asked, Ranking, Reading, rank
 from conversational.records import FACT, OLD_FACT, SUMMARY, Hit, Record
 
-_ABOUT_A_WHOLE = re.compile(
-    r"\b(?:summar\w+|sum up|recap|overview|so far|story|history|timeline|progress|over (?:time|the)|since|"
-    r"every(?:thing|where|one)|all (?:the|my|of)|list|walk me through|changed?|changes|how (?:has|have|did))\b",
-    re.IGNORECASE,
-)
-_RELATED = 0.5
+_RELATED, _PLAINLY_RELATED = 0.5, 0.55
 _MOST_SUMMARIES = 12
+_LEAST_TOKENS = 8
+# What a fact's score gains from that of the messages that it was made from; and for holding always.
+_FROM_SOURCES, _ALWAYS = 0.5, 3.0
+
+
+class NoteCatalog:
+    """A scope's notes as items, for the one scorer. A note's row is its position among the notebook's entries."""
+
+    def __init__(self, scope: Scope) -> None:
+        messages = scope.catalog.messages
+        times = dict(zip(messages["seq"].tolist(), messages["at"].tolist(), strict=True))
+
+        def find(session_id: str, seq: int) -> Record | None:
+            return Record(seq, session_id, "", "", times[seq], "", None, "", "", "") if seq in times else None
+
+        rows = [Row.loads(name, *item) for name, own in scope.note_rows.items() for item in own.items()]
+        self.notebook = Notebook(rows, find)
+        self.catalog, packed = Catalog(scope.catalog.dimensions), []
+        for place, entry in enumerate(self.notebook.entries):
+            text = entry.note.text[:800]
+            record = Record(place, "", "", "", entry.sources[-1].at, "user", None, text, "", "")
+            analysis = analyse(record, [(0, len(text.strip()))])
+            if scope.space and entry.row.space == scope.space.id and entry.vector:
+                analysis = analysis._replace(vectors=entry.vector * len(analysis.spans()))
+            packed.append(analysis.pack())
+        self.catalog.add(range(len(packed)), [entry.note.id for entry in self.notebook.entries], packed)
 
 
 class NotesInView:
-    """The notes that one turn may be shown, measured against its query as statements are."""
+    """The notes that one turn may be shown, ranked for its query."""
 
-    def __init__(self, notebook: Notebook, excluded: Collection[int], query: Query) -> None:
-        self._notebook, self._query = notebook, query
-        rows = notebook.rows_in_view(excluded, query.clock.present)
-        self._replacements = notebook.replacements(rows)
-        # The messages that have been noted, and those that a fact speaks for.
-        self.covered = {seq for row in rows for seq in row.covers}
-        entries = [*(notebook.entries[place] for place in self._replacements), *notebook.erased]
-        self.cited = {seq for entry in entries if entry.note.kind == "fact" for seq in entry.note.sources}
-
-    def measure(
-        self, text: str, vector: Vectors | None, space: Space | None, judge: Judge | None, scale: Scale
-    ) -> None:
-        table, entries = self._table(space), self._notebook.entries
-        table.use_judge(judge)
-        self._is_current, self._is_fact = np.zeros(len(entries), bool), np.zeros(len(entries), bool)
+    def __init__(self, notes: NoteCatalog, excluded: Mask, of_messages: Ranking, asked: Asked | None) -> None:
+        notebook = self._notebook = notes.notebook
+        self._of_messages = of_messages
+        catalog, query = of_messages.catalog, of_messages.query
+        seqs: dict[str, list[int]] = {}
+        for session_id, seq in sorted(map(catalog.place_of, np.flatnonzero(excluded).tolist())):
+            seqs.setdefault(session_id, []).append(seq)
+        self._rows = notebook.rows_in_view(seqs, query.clock.present)
+        self._replacements = notebook.replacements(self._rows)
+        self._is_current, self._is_fact, hidden = np.zeros((3, len(notebook.entries)), bool)
+        hidden[:] = True
         for place, successor in self._replacements.items():
-            self._is_current[place], self._is_fact[place] = successor is None, entries[place].note.kind == "fact"
-        # The model has already judged that they last.
-        lasting = np.clip(table.lasting + SURELY_LASTING / 2, 1, None)
-        self._relevance = Relevance(table, self._is_current & self._is_fact, lasting, scale)
-        self._relevance.measure(text, self._query.terms, vector)
-        self._is_related = (self._relevance.similarity >= _RELATED) | (self._relevance.keywords >= _RELATED)
-        self.is_about_a_whole = _ABOUT_A_WHOLE.search(text) is not None
-
-    def facts(self, best: Sequence[int], tokens: int) -> Iterator[list[Hit]]:
-        """Groups, the most wanted first. `best` are the `seq`s of the ranker's best messages, which lend to theirs."""
-        entries, ranks = self._notebook.entries, dict(zip(best[::-1], np.linspace(0.3, 1, len(best)), strict=True))
-        lent = np.zeros(len(entries), np.float32)
-        for place in self._replacements:
-            rank = max(ranks.get(seq, 0) for seq in entries[place].note.sources) if self._is_fact[place] else 0
-            latest = self._latest_of(place)
-            lent[place], lent[latest] = max(lent[place], rank), max(lent[latest], rank)
-        if self.is_about_a_whole or not self._query.about_now:  # How things were is asked for too.
-            self._relevance.visible = self._is_fact & (
-                self._is_current | self._is_related | (self._relevance.topic > 0.4)
+            self._is_current[place], self._is_fact[place] = (
+                successor is None,
+                notebook.entries[place].note.kind == "fact",
             )
-        for place in most_wanted(self._relevance, lent, tokens):
+            hidden[place] = False
+
+        notes.catalog.use_judge(catalog.judge)
+        asked = asked._replace(lent=None) if asked else None
+        ranking, first = rank(Reading(notes.catalog, query, hidden), asked), notes.catalog.layout.first_item[:-1]
+        self._score = (ranking.score + _ALWAYS * notes.catalog.layout.always)[first]
+        self._similarity = ranking.scale.similarity(ranking.meaning.cosine[first])
+        self._is_related = (self._similarity >= _RELATED) | (ranking.keywords[first] >= _RELATED / 2)
+
+    @classmethod
+    def of(cls, scope: Scope, excluded: Mask, of_messages: Ranking, asked: Asked | None) -> NotesInView | None:
+        """None if the scope has no notes."""
+        if not any(scope.note_rows.values()):
+            return None
+        scope.notes = scope.notes or NoteCatalog(scope)
+        return cls(scope.notes, excluded, of_messages, asked) if scope.notes.notebook.entries else None
+
+    def spoken_for(self) -> Mask:
+        """The items that notes stand for. One that gave no fact still comes if the query is plainly about it."""
+        ranking, notebook = self._of_messages, self._notebook
+        entries = [*(notebook.entries[place] for place in self._replacements), *notebook.erased]
+        cited = [seq for entry in entries if entry.note.kind == "fact" for seq in entry.note.sources]
+        covered = [seq for row in self._rows for seq in row.covers]
+        is_cited, is_covered = (
+            np.isin(ranking.catalog.messages["seq"], seqs)[ranking.catalog.layout.message] for seqs in (cited, covered)
+        )
+        mask: Mask = is_cited | (is_covered & (ranking.scale.similarity(ranking.meaning.cosine) < _PLAINLY_RELATED))
+        return mask
+
+    def facts(self, tokens: int) -> Iterator[list[Hit]]:
+        """Groups, the most wanted first. A fact that has been replaced comes only with its successor."""
+        ranking, intent = self._of_messages, self._of_messages.query.intent
+        of_messages, scores = ranking.catalog.layout.best_by_message(ranking.score), self._score.copy()
+        for place in np.flatnonzero(self._is_fact).tolist():
+            sources = ranking.catalog.rows_of(self._notebook.entries[place].note.sources)
+            scores[place] += _FROM_SOURCES * of_messages[sources].max(initial=0)
+            latest = self._latest_of(place)
+            scores[latest] = max(scores[latest], scores[place])
+        looks_back = intent.whole > 0.25 or bool(ranking.query.periods or FORMERLY.intersection(ranking.query.words))
+        is_wanted = self._is_fact & (self._is_current | (self._is_related & looks_back))
+        for place in best_of(np.where(is_wanted, scores, -np.inf), tokens // _LEAST_TOKENS).tolist():
             yield [self._hit(member) for member in dict.fromkeys([self._latest_of(place), place])]
 
-    def summaries(self, seqs: Collection[int]) -> list[Hit]:
+    def summaries(self, rows: Sequence[int]) -> list[Hit]:
         """Those of the sittings that have these messages, latest first."""
-        wanted, entries = set(seqs), self._notebook.entries
-        places = reversed((self._is_current & ~self._is_fact).nonzero()[0].tolist())
+        wanted, entries = set(self._of_messages.catalog.messages["seq"][list(rows)].tolist()), self._notebook.entries
+        places = reversed(np.flatnonzero(self._is_current & ~self._is_fact).tolist())
         return [self._hit(place) for place in places if not wanted.isdisjoint(entries[place].note.sources)]
 
     def related_summaries(self) -> list[Hit]:
-        places = (self._is_current & ~self._is_fact & self._is_related).nonzero()[0]
-        scores = 3 * self._relevance.similarity[places] + self._relevance.keywords[places]
-        return [self._hit(place) for place in places[np.argsort(-scores, kind="stable")][:_MOST_SUMMARIES].tolist()]
+        """For a query about a whole history."""
+        is_wanted = self._is_current & ~self._is_fact & self._is_related & (self._of_messages.query.intent.whole > 0.25)
+        return [
+            self._hit(place) for place in best_of(np.where(is_wanted, self._score, -np.inf), _MOST_SUMMARIES).tolist()
+        ]
 
     def _latest_of(self, place: int) -> int:
         while successor := self._replacements[place]:
             place = self._notebook.place_of[successor.note.id]
         return place
 
-    def _table(self, space: Space | None) -> Statements:
-        notebook = self._notebook
-        if notebook.table is None or notebook.table[0] != space:
-            table = Statements()
-            table.add([_as_record(place, entry) for place, entry in enumerate(notebook.entries)], whole=True)
-            if space:
-                table.clear_vectors(space.dimensions)
-                vectors = {
-                    place: np.frombuffer(entry.vector, "<f2").astype(np.float32)[None]
-                    for place, entry in enumerate(notebook.entries)
-                    if entry.row.space == space.id
-                }
-                table.take_vectors(vectors, dict.fromkeys(vectors, 1))
-            notebook.table = space, table
-        statements: Statements = notebook.table[1]
-        return statements
-
     def _hit(self, place: int) -> Hit:
-        entry = self._notebook.entries[place]
+        entry, catalog = self._notebook.entries[place], self._of_messages.catalog
         last = entry.sources[-1]
         return Hit(
             ChatMessage(content=entry.note.text, role="note", id=entry.note.id),
-            similarity=float(self._relevance.similarity[place]),
-            at=self._query.clock.local(last.at, annotations_of(last).offset),
+            similarity=float(self._similarity[place]),
+            at=self._of_messages.query.clock.local(
+                last.at, int(catalog.messages["offset"][catalog.rows_of([last.seq])[0]])
+            ),
             session_id=last.session_id,
             reason=(FACT if self._is_current[place] else OLD_FACT) if self._is_fact[place] else SUMMARY,
             _sources=[(record.session_id, record.seq) for record in entry.sources],
+            _score=float(self._score[place]),
         )
-
-
-def _as_record(place: int, entry: Entry) -> Record:
-    return Record(place, "", "", "", entry.sources[-1].at, "user", None, entry.note.text, "", "")

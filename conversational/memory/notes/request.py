@@ -15,12 +15,11 @@ from conversational.clock import at_offset
 from conversational.errors import ConversationalError
 from conversational.inputs import storable
 from conversational.memory.notes.batches import Batch, read_length
-from conversational.memory.notes.notebook import Entry, Notebook
+from conversational.memory.notes.notebook import Entry
 from conversational.memory.notes.rows import Ranges, StoredNote, merged, ranges_of
-from conversational.memory.scope import Scope
+from conversational.memory.notes.transcript import Transcript
 from conversational.messages import annotations_of
 from conversational.recall.prompt import quoted
-from conversational.recall.statements.topics import topics_named
 from conversational.recall.terms import terms_in
 from conversational.records import Record
 
@@ -78,11 +77,11 @@ class NoteRequest:
     depends_on: Ranges
 
     @classmethod
-    def of(cls, scope: Scope, batch: Batch) -> NoteRequest:
-        notebook, earlier = Notebook.of(scope), set(batch.earlier)
-        current = notebook.current(scope.lineage.abandoned())
+    def of(cls, transcript: Transcript, batch: Batch) -> NoteRequest:
+        notebook, earlier = transcript.notebook, set(batch.earlier)
+        current = notebook.current(transcript.abandoned)
         summaries = [entry for entry in current if entry.note.kind == "summary" and entry.sources[-1].seq in earlier]
-        own = ranges_of(scope.sessions[batch.records[0].session_id], {record.seq for record in batch.records})
+        own = ranges_of(transcript.sessions[batch.records[0].session_id], {record.seq for record in batch.records})
         depends_on = merged([own, *(entry.row.depends_on for entry in summaries[-1:])])
         facts = _most_related([entry for entry in current if entry.note.kind == "fact"], batch.records)
         return cls(batch.records, facts, summaries[-1] if summaries else None, notebook.erased, depends_on)
@@ -160,17 +159,13 @@ class NoteRequest:
 
 
 def _most_related(facts: list[Entry], records: Sequence[Record]) -> list[Entry]:
-    """Oldest first. Past the limit, those stay that share words or topics with the messages, and then the latest."""
+    """Oldest first. Past the limit, those stay that share words with the messages, and then the latest."""
     if len(facts) <= MAX_KNOWN_FACTS:
         return facts
-    text = " ".join(map(_as_read, records))
-    terms = set(terms_in(text))
-    topics = topics_named(text, list(terms))
+    terms = set(terms_in(" ".join(map(_as_read, records))))
 
     def relatedness(place: int) -> float:
-        own = terms_in(fact := facts[place].note.text)
-        same_topic = any(first and second for first, second in zip(topics, topics_named(fact, own), strict=True))
-        return min(len(terms.intersection(own)), 3) + 1.5 * same_topic + place / len(facts)
+        return min(len(terms.intersection(terms_in(facts[place].note.text))), 3) + place / len(facts)
 
     return [facts[place] for place in sorted(sorted(range(len(facts)), key=relatedness)[-MAX_KNOWN_FACTS:])]
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 import math
-import threading
 import time
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -13,16 +12,19 @@ from typing import Any
 
 from langchain_core.runnables import Runnable
 
-from conversational.backends.base import Backend
+from conversational.backends.mirror import Mirror
+from conversational.backends.store import Store
 from conversational.clock import SITTING_GAP_SECONDS
-from conversational.concurrency import ForkAware, stop_at_exit
+from conversational.concurrency import ForkAware
 from conversational.errors import with_frames
-from conversational.memory.cache import ScopeCache
-from conversational.memory.embedding.vectorizer import Vectorizer
+from conversational.memory.embedding.deriver import CLOSE_SECONDS
+from conversational.memory.embedding.embedding import Embedding
+from conversational.memory.keys import ScopeKey
 from conversational.memory.notes.batches import Batch, unnoted
 from conversational.memory.notes.noting import BatchNoter
+from conversational.memory.notes.transcript import Transcript
 from conversational.memory.progress import Progress
-from conversational.memory.scope import ScopeKey
+from conversational.memory.worker import Worker
 from conversational.records import Record
 
 logger = logging.getLogger("conversational")
@@ -60,23 +62,19 @@ class _Job:
 class NoteTaker(ForkAware):
     """Users take turns, a batch at a time. What is left to do is always read from the log, so a kill loses none."""
 
-    def __init__(
-        self, log: Backend, scopes: ScopeCache, model: Runnable[Any, Any], vectorizer: Vectorizer | None
-    ) -> None:
-        self._log, self._scopes = log, scopes
-        self._stopped = self._has_warned = False
-        self._noter = BatchNoter(log, scopes, model, vectorizer, lambda: self._stopped)
+    def __init__(self, log: Store, mirror: Mirror, model: Runnable[Any, Any], embedding: Embedding | None) -> None:
+        self._log, self._mirror, self._has_warned = log, mirror, False
+        self._worker = Worker("notes", self._step, self._report)
+        self._noter = BatchNoter(log, mirror, model, embedding, lambda: self._worker.stopped)
         super().__init__()
 
     def _start(self) -> None:
-        self._changed = threading.Condition()
         self._jobs: OrderedDict[ScopeKey, _Job] = OrderedDict()
         self._calls = 0
-        self._thread: threading.Thread | None = None
 
     def stored(self, records: Sequence[Record], user_id: str | None) -> None:
         """This is on a turn's path, so it only counts."""
-        with self._changed:
+        with self._worker.changed:
             job = self._job(ScopeKey.widest(records[0].session_id, user_id))
             job.since = min(job.since, records[0].seq)
             job.turns_missing -= sum(record.role == "user" for record in records)
@@ -86,7 +84,7 @@ class NoteTaker(ForkAware):
                 self._wake(job)
 
     def erased(self, key: ScopeKey) -> None:
-        with self._changed:
+        with self._worker.changed:
             job = self._job(key)
             job.allowance = max(job.allowance, CALLS_FOR_A_FLUSH)
             self._wake(job)
@@ -118,22 +116,17 @@ class NoteTaker(ForkAware):
         progress(0, sum(needed.values()))
         return self._finish(needed, progress)
 
-    def close(self, seconds: float) -> None:
+    def close(self) -> None:
         """Finish what is due, if that is quick."""
-        with self._changed:
-            self._changed.wait_for(lambda: all(job.due_at > time.time() for job in self._jobs.values()), seconds)
-        self.stop(1)
-
-    def stop(self, seconds: float) -> None:
-        with self._changed:
-            self._stopped, thread = True, self._thread
-            self._changed.notify_all()
-        if thread is not None:
-            thread.join(seconds)
+        with self._worker.changed:
+            self._worker.changed.wait_for(
+                lambda: all(job.due_at > time.time() for job in self._jobs.values()), CLOSE_SECONDS
+            )
+        self._worker.stop(1)
 
     def _finish(self, allowances: dict[ScopeKey, int], progress: Progress) -> bool:
         """Have the thread note these scopes to their ends, and wait for it. False if the model fails."""
-        with self._changed:
+        with self._worker.changed:
             jobs, before, total = [self._job(key) for key in allowances], self._calls, sum(allowances.values())
             for job, calls in zip(jobs, allowances.values(), strict=True):
                 job.to_the_end, job.rounds = True, 0
@@ -142,48 +135,37 @@ class NoteTaker(ForkAware):
                 self._wake(job)
         done = 0
         while True:
-            with self._changed:
-                self._changed.wait_for(
+            with self._worker.changed:
+                self._worker.changed.wait_for(
                     lambda done=done: (
-                        self._stopped or self._calls - before != done or not any(j.to_the_end for j in jobs)
+                        self._worker.stopped or self._calls - before != done or not any(j.to_the_end for j in jobs)
                     )  # type: ignore[misc]
                 )
-                done, is_over = self._calls - before, self._stopped or not any(job.to_the_end for job in jobs)
+                done, is_over = self._calls - before, self._worker.stopped or not any(job.to_the_end for job in jobs)
             progress(min(done, total), total)
             if is_over:
-                return not self._stopped and not any(job.rounds for job in jobs)
+                return not self._worker.stopped and not any(job.rounds for job in jobs)
 
     def _job(self, key: ScopeKey) -> _Job:
         return self._jobs.get(key) or self._jobs.setdefault(key, _Job())
 
     def _wake(self, job: _Job) -> None:
         job.due_at, job.version = 0, job.version + 1
-        if self._thread is None and not self._stopped:
-            stop_at_exit(self)
-            self._thread = threading.Thread(target=self._run, name="conversational-notes", daemon=True)
-            self._thread.start()
-        self._changed.notify_all()
+        self._worker.wake()
 
-    def _run(self) -> None:
-        while key := self._next_key():
-            job = self._jobs[key]
-            try:
-                self._work_on(key, job)
-            except Exception as error:  # The log could not be read. This thread has no caller to tell.
-                self._report(error)
-                with self._changed:
-                    self._end_round(job)
-
-    def _next_key(self) -> ScopeKey | None:
-        with self._changed:
-            while self._jobs and not self._stopped:
-                now = time.time()
-                if key := next((key for key, job in self._jobs.items() if job.due_at <= now), None):
-                    self._jobs.move_to_end(key)
-                    return key
-                self._changed.wait(min(job.due_at for job in self._jobs.values()) - now)
-            self._thread = None
-            return None
+    def _step(self) -> float | None:
+        with self._worker.changed:
+            now = time.time()
+            if not (key := next((key for key, job in self._jobs.items() if job.due_at <= now), None)):
+                return min((job.due_at - now for job in self._jobs.values()), default=None)
+            self._jobs.move_to_end(key)
+        try:
+            self._work_on(key, job := self._jobs[key])
+        except Exception as error:  # This user's log could not be read, which need not hold up the others.
+            self._report(error)
+            with self._worker.changed:
+                self._end_round(job)
+        return 0
 
     def _work_on(self, key: ScopeKey, job: _Job) -> None:
         version, batches = job.version, self._unnoted(key)
@@ -196,7 +178,7 @@ class NoteTaker(ForkAware):
         if len(given_up) < 2 and (batch := next((batch for batch in due if batch not in given_up), None)):
             self._attempt(key, job, batch)
             return
-        with self._changed:
+        with self._worker.changed:
             if job.version != version:
                 return
             if given_up:
@@ -207,7 +189,7 @@ class NoteTaker(ForkAware):
             else:
                 job.to_the_end, job.rounds = False, 0
                 del self._jobs[key]
-            self._changed.notify_all()
+            self._worker.changed.notify_all()
 
     def _attempt(self, key: ScopeKey, job: _Job, batch: Batch) -> None:
         first, is_done = batch.records[0].seq, False
@@ -216,25 +198,24 @@ class NoteTaker(ForkAware):
         except Exception as error:  # A model can raise anything.
             self._report(error)
             job.failures[first] = job.failures.get(first, 0) + 1
-        with self._changed:
+        with self._worker.changed:
             self._calls += is_done
             job.due_at = 0 if is_done else time.time() + _BUSY_SECONDS
-            self._changed.notify_all()
+            self._worker.changed.notify_all()
 
     def _end_round(self, job: _Job) -> None:
         """Try again later, and let whoever waits know that it failed."""
         job.to_the_end, job.rounds = False, job.rounds + 1
         job.due_at = time.time() + min(_FIRST_PAUSE_SECONDS * 2 ** min(job.rounds - 1, 9), _LONGEST_PAUSE_SECONDS)
         job.failures.clear()
-        self._changed.notify_all()
+        self._worker.changed.notify_all()
 
     def _unnoted(self, key: ScopeKey) -> list[Batch]:
-        with self._scopes.open(self._log, key) as scope:
-            is_a_users = key.session_id in scope.summaries and scope.summaries[key.session_id or ""].user_id
-            return [] if is_a_users else unnoted(scope)
+        is_a_users = key.session_id and self._log.owner_of(key.session_id)
+        return [] if is_a_users else unnoted(Transcript(self._log, self._mirror, key))
 
     def _report(self, error: Exception) -> None:
-        if not self._stopped:
+        if not self._worker.stopped:
             logger.warning("Notes were not taken, and will be tried again. %s", with_frames(error))
 
     def _warn_of_history(self) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from conversational.backends.base import Backend, atomic
+from conversational.backends.store import Store
 from conversational.memory.notes.rows import Row, StoredNote, read_rows
 from conversational.records import Session
 from conversational.transcripts.dump_format import NotesEntry
@@ -15,7 +15,7 @@ from conversational.transcripts.dump_format import NotesEntry
 logger = logging.getLogger("conversational")
 
 
-def export_notes(log: Backend, sessions: Sequence[Session]) -> Iterator[NotesEntry]:
+def export_notes(log: Store, sessions: Sequence[Session]) -> Iterator[NotesEntry]:
     """A row that depends on a session which is not among these is left out: it could hold that session's words."""
     noted = [session.session_id for session in sessions if session.note_writes]
     ids = {name: {record.seq: record.id for record in log.read(name)} for name in noted}
@@ -29,17 +29,17 @@ def export_notes(log: Backend, sessions: Sequence[Session]) -> Iterator[NotesEnt
                 continue
 
 
-def import_notes(log: Backend, entries: Sequence[NotesEntry], owners: Mapping[str, str | None]) -> None:
+def import_notes(log: Store, entries: Sequence[NotesEntry], owners: Mapping[str, str | None]) -> None:
     """`owners` has each destination session. A row is left out if its messages are missing, or noted already.
 
     Pass only rows whose sessions have just been imported as the file has them: an edit must not be undone by a note.
     """
-    if entries and type(log).write_note is Backend.write_note:
-        logger.warning("%s keeps no notes, so those in the file are left out.", type(log).__name__)
+    if entries and not log.keeps_notes:
+        logger.warning("%s keeps no notes, so those in the file are left out.", log)
         return
     for owner in {owners[entry.session_id] for entry in entries}:
         own = [entry for entry in entries if owners[entry.session_id] == owner]
-        with atomic(log, owner, None):
+        with log.transaction(owner, None):
             names = {name for entry in own for name in entry.depends_on if name in owners and owners[name] == owner}
             seqs = {name: {record.id: record.seq for record in log.read(name)} for name in names}
             covered = {seq for name in names for row in read_rows(log, name) for seq in row.covers}

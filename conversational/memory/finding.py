@@ -1,0 +1,137 @@
+"""What one ranking gives: hits, a profile, or the reason for one message's fate. Only here is text fetched."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from itertools import chain, zip_longest
+
+from conversational.memory.masks import Masks
+from conversational.memory.notes.profile import NotesInView
+from conversational.memory.scope import Scope
+from conversational.memory.searching import Limits, Request
+from conversational.recall import episodes
+from conversational.recall.budget import Retrieved
+from conversational.recall.hits import Choice, HitChooser, too_low
+from conversational.recall.items import USER
+from conversational.recall.profile import choose_profile
+from conversational.recall.quotes import NEXT_TO_A_MATCH, Quote, as_hits, rows_of
+from conversational.recall.rank import Asked, Ranking
+from conversational.records import FROM_THAT_TIME, LAST_SESSION, Dropped, Hit, Hits, Record
+
+_LAST_SESSION_MESSAGES, _SPREAD = 6, 16
+_TERMS_OF_A_SUBJECT, _MAY_RESUME, _RESUMES = 4, 0.1, 0.75
+_USERS_TOKENS, _REPLYS_TOKENS = 110, 45
+# With summaries to spend it on, this much of the profile may go to the time or the project that is asked about.
+_SUMMARIES_SHARE = 0.45
+_FACTS_A_STATEMENT = 3
+
+
+@dataclass(frozen=True)
+class Finding:
+    """It is of use only while its scope is locked."""
+
+    scope: Scope
+    request: Request
+    limits: Limits
+    masks: Masks
+    ranking: Ranking
+    asked: Asked | None
+
+    def for_search(self) -> list[Hit]:
+        choice, any_will_do = self._choose(), not self.request.min_similarity
+        repeats = [quote for quote in choice.repeats if quote.reason != NEXT_TO_A_MATCH or any_will_do]
+        quotes = [*choice.hits, *repeats][: self.request.limit]
+        return Hits(self._hits(quotes, self.scope.records(set(rows_of(quotes)))))
+
+    def for_turn(self) -> Retrieved:
+        wants_hits = self.request.limit and self.ranking.query.text and not self.ranking.query.is_only_polite
+        choice = self._choose() if wants_hits else Choice([], [], [])
+        tokens, notes = self.request.profile_tokens, None
+        groups, episode = list[list[Quote]](), list[Quote]()
+        if tokens:
+            notes = NotesInView.of(self.scope, self.masks.excluded, self.ranking, self.asked)
+            groups = choose_profile(self.ranking, tokens, choice.hits, notes.spoken_for() if notes else None)
+            episode = self._episode()
+        left_out = [quote.row for quote in (*choice.repeats, *choice.misses)]
+        records = self.scope.records({*rows_of(chain(choice.hits, episode, *groups)), *left_out})
+
+        reasons = [(quote, "adds nothing new") for quote in choice.repeats]
+        reasons += [(quote, too_low(quote.similarity)) for quote in choice.misses]
+        dropped = [Dropped(r.id, reason, r.text[:200]) for quote, reason in reasons if (r := records.get(quote.row))]
+        statements = (self._hits(group, records) for group in groups)
+        retrieved = Retrieved(self._hits(choice.hits, records), dropped, statements, self._hits(episode, records))
+        if notes:
+            self._add_notes(retrieved, notes, episode)
+        return retrieved
+
+    def wordings(self, hits: Iterable[Hit]) -> dict[tuple[str, int], int]:
+        """By their places, the hashes of the messages that these hits quote, or that their notes were made from."""
+        catalog, seqs = self.ranking.catalog, set[int]()
+        for hit in hits:
+            seqs.update([hit._seq, hit.partner._seq if hit.partner else 0], (seq for _, seq in hit._sources))
+        return {catalog.place_of(row): int(catalog.messages["wording"][row]) for row in catalog.rows_of(seqs).tolist()}
+
+    def explain(self, record: Record) -> str | None:
+        """Why a message is not a hit, if the ranking or a filter is the cause."""
+        for row in self.ranking.catalog.rows_of([record.seq]).tolist():
+            if self.masks.excluded[row]:
+                return "it is on a branch that its thread has abandoned"
+            if self.request.limit:
+                return self._chooser.explain(row, self.request.limit, self.request.min_similarity)
+        return None
+
+    @functools.cached_property
+    def _chooser(self) -> HitChooser:
+        return HitChooser(self.ranking, self.masks.hidden, self.masks.in_view)
+
+    @property
+    def _resumes(self) -> bool:
+        """In mid-sitting, a bare "continue" is about the last reply."""
+        query = self.ranking.query
+        return query.intent.resume > _RESUMES and not (self.limits.window.is_in_mid_sitting and len(query.words) <= 3)
+
+    def _choose(self) -> Choice:
+        return self._chooser.choose(self.request.limit, self.request.min_similarity, resumes=self._resumes)
+
+    def _hits(self, quotes: Iterable[Quote], records: Mapping[int, Record]) -> list[Hit]:
+        return as_hits(quotes, records, self.ranking.query.clock)
+
+    def _episode(self) -> list[Quote]:
+        """More of the time that is asked about; or for a new session, the end of the last one."""
+        ranking, hidden, catalog = self.ranking, self.masks.hidden, self.ranking.catalog
+        rows, reason = [], FROM_THAT_TIME
+        if episodes.asks_about_a_time(ranking):
+            rows = episodes.spread(ranking, hidden, _SPREAD)
+        if not rows and self.limits.window.is_new_session:
+            # A query with a subject of its own is less likely to carry on, so the last turn will do.
+            has_subject = len(ranking.query.terms) >= _TERMS_OF_A_SUBJECT and ranking.query.intent.resume < _MAY_RESUME
+            rows = episodes.end_of_last_sitting(ranking, hidden, 2 if has_subject else _LAST_SESSION_MESSAGES)
+            rows, reason = (
+                [row for row in rows if catalog.place_of(row)[0] != self.limits.supplied.session_id],
+                LAST_SESSION,
+            )
+        roles = catalog.messages["role"]
+        return [Quote(row, reason, max_tokens=_USERS_TOKENS if roles[row] == USER else _REPLYS_TOKENS) for row in rows]
+
+    def _add_notes(self, retrieved: Retrieved, notes: NotesInView, episode: list[Quote]) -> None:
+        facts = iter(notes.facts(self.request.profile_tokens))
+        mixed = zip_longest(retrieved.statements, *[facts] * _FACTS_A_STATEMENT)
+        retrieved.statements = (group for groups in mixed for group in groups if group)
+
+        catalog, rows = self.ranking.catalog, [quote.row for quote in episode]
+        if episode and episode[0].reason == FROM_THAT_TIME:
+            summaries = notes.summaries(rows)
+            retrieved.episode[:0] = summaries
+        elif summaries := notes.related_summaries():
+            retrieved.episode = summaries
+        else:
+            rows = episodes.end_of_last_sitting(self.ranking, self.masks.hidden, 2) if self._resumes else rows
+            retrieved.episode[2:2] = notes.summaries(rows)
+        if summaries:
+            retrieved.episode_share = _SUMMARIES_SHARE
+        if self.request.wants_summary:
+            is_trimmed = catalog.in_session(self.limits.supplied.session_id)
+            is_trimmed[catalog.rows_of(self.limits.window.seqs)] = False
+            retrieved.episode += notes.summaries(is_trimmed.nonzero()[0].tolist())

@@ -1,0 +1,146 @@
+"""From a ranking to the sentences of a profile: those that must always hold, and the best that are worth saying."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from conversational.recall.columns import Mask, Rows, Scores, best_of, products
+from conversational.recall.items import ASSISTANT, Flag
+from conversational.recall.quotes import Quote
+from conversational.recall.rank import Ranking
+from conversational.recall.updates import later_words
+from conversational.records import STATEMENT
+
+# A sentence is worth saying if its log-odds of lasting reach `_WORTH`, with `_BEARING` added for each standard
+# deviation beyond the first by which it bears on the query. For the likeliest `_FEW`, even odds are enough.
+_WORTH, _BEARING, _FEW = 1.8, 3.5, 12
+# All of the query's terms stand for so many standard deviations.
+_KEYWORDS_FOR_BEARING = 5
+# One that is this likely to hold always comes first, in up to this share of the profile.
+_ALWAYS, _ALWAYS_SHARE = 0.6, 0.3
+# Each of the best passages is stood for by its best sentence, which then scores this much less than it does.
+_BEST_PASSAGES, _BELOW_ITS_PASSAGE = 20, 2.0
+_NEAR_REPEAT = 0.84
+_WITH_UPDATES = 8
+# Generous guesses, for how many sentences are worth fetching.
+_LEAST_TOKENS, _CHARS_A_TOKEN = 12, 4.5
+_FRAGMENT_TERMS, _LOOKED_BACK = 3, 4
+
+
+def choose_profile(ranking: Ranking, tokens: int, hits: Sequence[Quote], spoken_for: Mask | None) -> list[list[Quote]]:
+    """Groups of sentences, the most wanted first. There may be more than fit in `tokens`, or none.
+
+    A group is shown whole or not at all. It has a sentence, what that points back to, and what may have changed it.
+    `spoken_for` marks the items that notes stand for.
+    """
+    catalog, layout = ranking.catalog, ranking.catalog.layout
+    is_visible = layout.is_told & np.isfinite(ranking.score)
+    if spoken_for is not None:
+        is_visible &= ~spoken_for
+    count = tokens // _LEAST_TOKENS + 1
+    always = _distinct(
+        ranking, np.where(is_visible & (layout.always >= _ALWAYS), layout.always + ranking.score / 20, -np.inf), count
+    )
+    best = _distinct(ranking, _worth_saying(ranking, is_visible), count)
+
+    # Nothing that a hit quotes is paid for again.
+    chars = catalog.items["end"] - catalog.items["start"]
+    is_free = np.isin(layout.message, [hit.row for hit in hits if layout.passages[hit.row] == 1])
+    first = always[: (chars[always] + 40).cumsum().searchsorted(_ALWAYS_SHARE * _CHARS_A_TOKEN * tokens)]
+    wanted = np.array(list(dict.fromkeys([*best[:2], *first, *best, *always])), np.intp)
+    wanted = wanted[: (chars[wanted] * ~is_free[wanted]).cumsum().searchsorted(_CHARS_A_TOKEN * tokens) + 1]
+
+    updates = later_words(ranking, best[:_WITH_UPDATES].tolist())
+    similarity = ranking.scale.similarity(ranking.meaning.cosine)
+    groups = []
+    for item in wanted.tolist():
+        members = dict.fromkeys([item, *_pointed_to(ranking, item), *updates.get(item, ())])
+        groups.append([_quote(ranking, member, float(similarity[member])) for member in members])
+    return groups
+
+
+def _worth_saying(ranking: Ranking, is_visible: Mask) -> Scores:
+    """The scores of the sentences that last, or that bear on the query. Any other's is minus infinity."""
+    layout, meaning = ranking.catalog.layout, ranking.meaning
+    is_personal = 1 - ranking.query.intent.general - ranking.query.intent.polite
+    bearing = np.maximum(np.maximum(meaning.centred, meaning.needed), _KEYWORDS_FOR_BEARING * ranking.keywords) - 1
+    worth = ranking.catalog.items["lasting"] + np.float32(_BEARING * is_personal) * np.maximum(bearing, 0)
+    likeliest = ranking.catalog.items["lasting"][best_of(np.where(is_visible, layout.lasting, -np.inf), _FEW)]
+    bar = min(max(float(likeliest[-1]), 0), _WORTH) if len(likeliest) == _FEW else 0
+    scores = np.where(is_visible & (worth >= bar), ranking.score, -np.inf)
+    if is_personal > 0.75:
+        for passage in best_of(np.where(layout.is_passage & (bearing > 0), ranking.score, -np.inf), _BEST_PASSAGES):
+            # A reply is stood for by what it answers.
+            row = layout.message[passage] if layout.by_user[passage] else layout.previous[layout.message[passage]]
+            if own := [item for item in layout.items_of(row) if is_visible[item]]:
+                best = max(own, key=ranking.score.__getitem__)
+                scores[best] = max(scores[best], ranking.score[best], ranking.score[passage] - _BELOW_ITS_PASSAGE)
+    return scores
+
+
+def _distinct(ranking: Ranking, scores: Scores, count: int) -> Rows:
+    """The best items. Of those that say the same, the latest takes the place of the best."""
+    catalog, layout = ranking.catalog, ranking.catalog.layout
+    items = best_of(scores, 8 * count)
+    at, seq = (catalog.messages[name][layout.message[items]] for name in ("at", "seq"))
+    age = np.empty(len(items), np.intp)
+    age[np.lexsort((items, seq, at))] = np.arange(len(items))
+    latest: dict[int, int] = {}
+    for place, content in enumerate(catalog.items["content"][items].tolist()):
+        if age[place] >= age[latest.setdefault(content, place)]:
+            latest[content] = place
+    places = np.array(list(latest.values())[:count], np.intp)
+    items, age = items[places], age[places]
+    if not catalog.dimensions or not len(items):
+        return items
+    # Near in meaning is not enough: two orders that differ in one number or name are two facts.
+    vectors, has_detail = catalog.vectors_of(items), layout.has(Flag.NUMBER | Flag.NAME)[items]
+    least = np.interp(_NEAR_REPEAT, (0, 0.5, 1), (ranking.scale.unrelated, ranking.scale.related, 1))
+    is_alike = (products(vectors, vectors) >= least) & ~has_detail & ~has_detail[:, None] | np.eye(
+        len(items), dtype=bool
+    )
+    return np.array(list(dict.fromkeys(items[np.where(is_alike, age, -1).argmax(axis=1)].tolist())), np.intp)
+
+
+def _pointed_to(ranking: Ranking, item: int) -> list[int]:
+    """The user's latest sentence in the sitting that has this one's first word; or for "it", their very latest."""
+    catalog, layout = ranking.catalog, ranking.catalog.layout
+    if not layout.has(Flag.BACK | Flag.DEFINITE)[item] or not catalog.items["terms"][item]:
+        return []
+    row = int(layout.message[item])
+    earlier = [*reversed(range(layout.first_item[row], item))]
+    for _ in range(_LOOKED_BACK):
+        if layout.sitting[row := int(layout.previous[row])] == layout.sitting[layout.message[item]]:
+            earlier += reversed(layout.items_of(row))
+    earlier = [
+        n for n in earlier if layout.is_sentence[n] and not layout.has(Flag.POLITE)[n] and ranking.score[n] > -np.inf
+    ]
+    noun = int(catalog.postings.terms.values[layout.first_term[item]])
+    named = [other for other in earlier if noun in catalog.terms_of(range(other, other + 1))]
+    return named[:1] or (earlier[:1] if layout.has(Flag.BACK)[item] and not _question_before(ranking, item) else [])
+
+
+def _question_before(ranking: Ranking, item: int) -> Quote | None:
+    """The assistant's question that a few words answer."""
+    catalog, layout = ranking.catalog, ranking.catalog.layout
+    row = layout.message[item]
+    before = int(layout.previous[row])
+    if layout.length[row] > _FRAGMENT_TERMS or before < 0 or catalog.messages["role"][before] != ASSISTANT:
+        return None
+    last = layout.first_item[before + 1] - 1
+    if (
+        not layout.has(Flag.QUESTION)[last]
+        or np.isinf(ranking.score[last])
+        or layout.sitting[before] != layout.sitting[row]
+    ):
+        return None
+    return Quote(before, STATEMENT, is_question=True)
+
+
+def _quote(ranking: Ranking, item: int, similarity: float) -> Quote:
+    items = ranking.catalog.items
+    span = int(items["start"][item]), int(items["end"][item])
+    score, asked = float(ranking.score[item]), _question_before(ranking, item)
+    return Quote(int(items["message"][item]), STATEMENT, span, similarity=similarity, score=score, partner=asked)
