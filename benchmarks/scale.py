@@ -15,6 +15,7 @@ import time
 import tracemalloc
 from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 from uuid import uuid4
 
 import numpy as np
@@ -23,6 +24,7 @@ from workload import PAUSE_SECONDS, Chatter, Instant, MiniLM, fill, interleaved,
 from conversational import SimpleMemory, VectorMemory, with_memory
 
 CHECKS = {}
+INSTANT = Instant()
 
 
 def check(function):
@@ -83,32 +85,35 @@ def other_sessions(folder, args):
     print(f"among 1,000 messages: {small[0]:.2f} ms; among 1,000,000: {large[0]:.2f} ms; {large[0] / small[0]:.2f}×")
 
 
+def reopened(location):
+    return VectorMemory(location, embedder=INSTANT, related_cosine=0.3)
+
+
+def cold_turn(location, chatter, session_id="s"):
+    """The milliseconds from opening a memory to the end of its first turn."""
+    started = time.perf_counter()
+    with reopened(location) as memory:
+        take_turn(memory, *chatter.turn(), session_id)
+        return (time.perf_counter() - started) * 1000
+
+
 @check
 def long_session(folder, args):
-    chatter, memories, first, megabytes = Chatter(2), {}, {}, {}
-    for size in (10_000, 100_000):
-        path = folder / f"{size}.db"
-        with filled(path, size) as memory:
-            take_turn(memory, *chatter.turn())
+    chatter, paths, sizes = Chatter(2), {}, (10_000, 100_000)
+    for size in sizes:
+        paths[size] = folder / f"{size}.db"
+        with filled(paths[size], size) as memory:
             fill(memory, chatter.messages(10), "small")
-        with VectorMemory(path, embedder=Instant(), related_cosine=0.3) as memory:
-            megabytes[size] = held_by(partial(take_turn, memory, *chatter.turn()))[0]
-        openings = []
-        for _ in range(3):
-            memories[size] = VectorMemory(path, embedder=Instant(), related_cosine=0.3)
-            openings.append(milliseconds(take_turn, memories[size], *chatter.turn()))
-            memories[size].flush()
-        first[size] = statistics.median(openings)
-    times = interleaved({size: partial(take_turn, memory) for size, memory in memories.items()}, chatter, 40)
-    for size in memories:
-        print(
-            f"{size:,} messages: {times[size][0]:.1f} ms a turn, {megabytes[size]:.0f} MB, "
-            f"first turn {first[size]:.0f} ms, which is {first[size] / times[size][0]:.0f}× a warm one"
-        )
-    print(
-        f"ratios: {times[100_000][0] / times[10_000][0]:.1f}× in time, "
-        f"{megabytes[100_000] / megabytes[10_000]:.1f}× in memory"
+    memories = {size: reopened(path) for size, path in paths.items()}
+    megabytes = [held_by(partial(take_turn, memories[size], *chatter.turn()))[1] for size in sizes]
+    cold = np.median([[cold_turn(paths[size], chatter) for size in sizes] for _ in range(5)], axis=0)
+    warm = interleaved({size: partial(take_turn, memories[size]) for size in sizes}, chatter, 20)
+    pages = np.median(
+        [[milliseconds(partial(memories[n].browse, session_id="s")) for n in sizes] for _ in range(30)], axis=0
     )
+    rows = {"a warm turn, ms": [warm[size][0] for size in sizes], "a cold turn, ms": cold}
+    for name, (small, large) in (rows | {"its peak memory, MB": megabytes, "a page of browse, ms": pages}).items():
+        print(f"{name}: {small:.1f} at 10,000 messages, and {large:.1f} at 100,000; {large / small:.1f}×")
 
     memory, beside = VectorMemory(folder / "100000.db", embedder=Instant(), related_cosine=0.3), []
     loading = threading.Thread(target=take_turn, args=(memory, *chatter.turn()))
@@ -121,21 +126,26 @@ def long_session(folder, args):
 
 
 @check
-def profile(folder, args):
-    """Two in three of the user's messages are statements here, and the rest questions."""
-    for name, embedder in (("instant", Instant()), ("MiniLM", MiniLM())):
-        chatter, memory = Chatter(1), VectorMemory(folder / f"{name}.db", embedder=embedder, related_cosine=0.3)
-        memory.recall("Settle which embedder this is", session_id="s")
-        embedder.prefill = Instant()
-        messages = chatter.messages(10_000)
-        fill(
-            memory, [(role, f"I {text[:-1]}." if n % 6 in (0, 2) else text) for n, (role, text) in enumerate(messages)]
-        )
-        embedder.prefill = None
-        turns = {option: partial(take_turn, memory, profile=option) for option in (False, True)}
-        for stage in ("while statements are being linked", "afterwards"):
-            without, with_profile = (p50 for p50, _ in interleaved(turns, chatter, 25).values())
-            print(f"{name}, {stage}: {without:.1f} ms without, {with_profile:.1f} with; {with_profile / without:.2f}×")
+def cold_on_postgres(folder, args):
+    if not args.postgres:
+        print("skipped: pass --postgres with the URL of a scratch database")
+        return
+    from conversational.backends.postgres_pool import Pool
+
+    def counted(pool, *query):
+        found = rows(pool, *query)
+        sizes.append(sum(len(value) if isinstance(value, bytes | str) else 8 for row in found for value in row))
+        return found
+
+    chatter, rows = Chatter(2), Pool.rows
+    for size in (500, 10_000):
+        session, sizes = uuid4(), []
+        with reopened(args.postgres) as memory:
+            fill(memory, Chatter(1).messages(size), session)
+        ms = statistics.median(cold_turn(args.postgres, chatter, session) for _ in range(7))
+        with patch.object(Pool, "rows", counted):
+            cold_turn(args.postgres, chatter, session)
+        print(f"{size:,} messages: {ms:.0f} ms with connecting, and {sum(sizes) / 2**20:.1f} MB of values read")
 
 
 @check
@@ -180,7 +190,7 @@ def beside_a_huge_message(folder, args):
         [(_, idle)] = interleaved({"idle": partial(take_turn, memory)}, chatter, 60).values()
         memory.add([" ".join(text for _, text in chatter.messages(4400))[:1_000_000]], session_id="other")
         [(_, busy)] = interleaved({"busy": partial(take_turn, memory)}, chatter, 60).values()
-        assert len(memory._retriever._vectorizer.worker), "The message was done before the turns were."
+        assert len(memory._engine.deriver), "The message was done before the turns were."
     print(f"p95: {idle:.0f} ms when idle, {busy:.0f} ms meanwhile; {busy / idle:.1f}×")
 
 

@@ -244,7 +244,8 @@ def test_a_warm_turn_reads_only_what_has_changed(db, rows_read, kind, before):
 
 def test_a_cold_turn_derives_nothing_and_reads_little_text(db, rows_read):
     with VectorMemory(db, embedder=WordHash(), related_cosine=0.3) as memory:
-        memory.add([f"Goat number {n} is called G{n}. It likes hay." for n in range(2500)], session_id="s", user_id="u")
+        said = [(("user", "assistant")[n % 2], f"Goat number {n} is called G{n}. It likes hay.") for n in range(2500)]
+        memory.add(said, session_id="s", user_id="u")
         memory.flush()
     embedder = WordHash()
     with VectorMemory(db, embedder=embedder, related_cosine=0.3) as memory:

@@ -83,8 +83,8 @@ def hits(found: Sequence[Hit], as_json: bool) -> None:
             ]
         )
     table = display.hits_table("", found)
-    rows = [[*row[:2], hit.session_id, *row[3:]] for row, hit in zip(table.rows, found, strict=True)]
-    return _table(["similarity", "date", "session", "speaker", "text"], rows, "Nothing related was found.")
+    rows = [[*row[:3], hit.session_id, *row[4:]] for row, hit in zip(table.rows, found, strict=True)]
+    return _table(["score", "similarity", "date", "session", "speaker", "text"], rows, "Nothing related was found.")
 
 
 def profile(items: Sequence[Hit], as_json: bool) -> None:

@@ -15,8 +15,8 @@ _MOST_CONSIDERED = 200
 
 def asks_about_a_time(ranking: Ranking) -> bool:
     """Whether the query asks what was said at some time, and names no subject."""
-    intent = ranking.query.intent
-    return intent.start > 0.5 or (bool(ranking.query.periods) and intent.period + intent.resume > 0.5)
+    query, intent = ranking.query, ranking.query.intent
+    return not query.speakers and (intent.start > 0.5 or (bool(query.periods) and intent.period + intent.resume > 0.5))
 
 
 def spread(ranking: Ranking, hidden: Mask, limit: int) -> list[int]:
@@ -29,8 +29,6 @@ def spread(ranking: Ranking, hidden: Mask, limit: int) -> list[int]:
         first = layout.order[messages["at"][layout.order].argmin()]
         inside = layout.sitting[:-1] == layout.sitting[first]
     inside &= ~hidden & (messages["items"] > 0)
-    if len(query.speakers) == 1:
-        inside &= messages["name"] == query.speakers[0]
     rows = np.flatnonzero(inside)
     # A pleasantry is left out, and so is the reply to it.
     asked = np.where((messages["role"][rows] == USER) | (layout.previous[rows] < 0), rows, layout.previous[rows])

@@ -25,10 +25,10 @@ RELATED = 0.5
 _HALF_RELATED, _LENDS_FROM = 0.3, 0.51
 # A lasting sentence is related if it lies so many standard deviations toward what the query needs.
 _NEEDED = 2.0
-_GENERAL, _ABOUT_A_TIME = 0.25, 0.15
+_ABOUT_A_TIME = 0.15
 _SAME_QUESTION = 0.857
 _SHORT_TERMS, _ECHO_TERMS, _ECHO_SOURCES = 8, 30, 12
-_WITH_UPDATES = 2
+_WITH_UPDATES, _VAGUE_TERMS = 2, 3
 _PARTNER_CHARS, _EPISODE_TOKENS = 300, 200
 
 
@@ -117,7 +117,7 @@ class HitChooser:
             evidence[FROM_THAT_TIME] = RELATED * np.append(
                 closeness_in_time(ranking.catalog, ranking.query) == 1, False
             )
-        if intent.general < _GENERAL:
+        if ranking.query.is_personal:
             needed = best(ranking.meaning.needed * (layout.lasting >= 0.5))
             evidence["topic"] = np.interp(needed, (_NEEDED / 2, _NEEDED, 3 * _NEEDED), (0, 0.5, 0.6))
         return evidence
@@ -199,7 +199,8 @@ class HitChooser:
     def _with_later_words(self, hits: list[Quote], limit: int, least: float) -> list[Quote]:
         """What may have changed the best hits takes the last places, and at most half of them."""
         layout, messages = self._layout, self._catalog.messages
-        if self._ranking.query.periods or limit < 2:
+        # A precise query finds its later versions by itself.
+        if self._ranking.query.periods or limit < 2 or len(self._ranking.query.terms) > _VAGUE_TERMS:
             return hits
         # Between named people, a later message on a subject is seldom a correction.
         told = {

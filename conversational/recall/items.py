@@ -213,7 +213,7 @@ def _judged(text: str, words: Sequence[str], kind: Flag) -> tuple[int, float, fl
     is_question = text.rstrip().endswith(QUESTION_MARKS)
     shown = {Flag.FIRST_PERSON: not FIRST_PERSON.isdisjoint(words), Flag.QUESTION: is_question}
     shown[Flag.NUMBER] = _DIGIT.search(text) is not None
-    shown |= {Flag.NAME: has_name(text), Flag.DEFINITE: not ARTICLES.isdisjoint(words[:2])}
+    shown |= {Flag.NAME: has_name(text), Flag.DEFINITE: not ARTICLES.isdisjoint(words[:1])}
     judged = _UNJUDGED, _UNJUDGED, _UNJUDGED
     if is_sentence or is_short:
         traits = traits_of(text, words)

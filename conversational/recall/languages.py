@@ -84,7 +84,7 @@ POINTERS = word_set(
     "it its he she they his her their that this those these er sie il elle ils ella ele ela lui lei он она"
 )
 # A sentence that opens with one of these may name something that the one before it has introduced.
-ARTICLES = word_set("the der die das le la l les el los las o il lo de het")
+ARTICLES = word_set("the der die das le la les el los las il het")
 
 QUESTION_MARKS = ("?", "？", "؟")
 FIRST_PERSON = word_set("i my me we our ich mein meine wir je j mon ma nous yo mi eu meu minha io mio ik mijn я 私 我")
@@ -109,3 +109,7 @@ PAST = word_set(
 YEAR_WORDS = DURING | SINCE | word_set("summer winter spring autumn fall")
 MORE_PHRASES = {"last night": "1 day ago", "this morning": "0 day ago", "last weekend": "last weekend"}
 MORE_NUMBERS = {"few": "3", "couple": "2", "couple of": "2"}
+MORE_NUMBERS |= dict.fromkeys(("dos", "dois", "duas", "due", "twee"), "2") | dict.fromkeys(("tres", "tre", "drie"), "3")
+MORE_NUMBERS |= dict.fromkeys(("cuatro", "quatro", "quattro", "vier"), "4") | dict.fromkeys(
+    ("cinco", "cinque", "vijf"), "5"
+)

@@ -15,7 +15,7 @@ from conversational.records import STATEMENT
 
 # A sentence is worth saying if its log-odds of lasting reach `_WORTH`, with `_BEARING` added for each standard
 # deviation beyond the first by which it bears on the query. For the likeliest `_FEW`, even odds are enough.
-_WORTH, _BEARING, _FEW = 1.8, 3.5, 12
+_WORTH, _BEARING, _FEW, _EVEN = 1.8, 3.5, 12, 0.0
 # All of the query's terms stand for so many standard deviations.
 _KEYWORDS_FOR_BEARING = 5
 # One that is this likely to hold always comes first, in up to this share of the profile.
@@ -52,7 +52,7 @@ def choose_profile(ranking: Ranking, tokens: int, hits: Sequence[Quote], spoken_
     wanted = np.array(list(dict.fromkeys([*best[:2], *first, *best, *always])), np.intp)
     wanted = wanted[: (chars[wanted] * ~is_free[wanted]).cumsum().searchsorted(_CHARS_A_TOKEN * tokens) + 1]
 
-    updates = later_words(ranking, best[:_WITH_UPDATES].tolist())
+    updates = later_words(ranking, best[:_WITH_UPDATES].tolist()) if ranking.query.intent.general < 0.5 else {}
     similarity = ranking.scale.similarity(ranking.meaning.cosine)
     groups = []
     for item in wanted.tolist():
@@ -68,7 +68,7 @@ def _worth_saying(ranking: Ranking, is_visible: Mask) -> Scores:
     bearing = np.maximum(np.maximum(meaning.centred, meaning.needed), _KEYWORDS_FOR_BEARING * ranking.keywords) - 1
     worth = ranking.catalog.items["lasting"] + np.float32(_BEARING * is_personal) * np.maximum(bearing, 0)
     likeliest = ranking.catalog.items["lasting"][best_of(np.where(is_visible, layout.lasting, -np.inf), _FEW)]
-    bar = min(max(float(likeliest[-1]), 0), _WORTH) if len(likeliest) == _FEW else 0
+    bar = min(max(float(likeliest[-1]), _EVEN), _WORTH) if len(likeliest) == _FEW else _EVEN
     scores = np.where(is_visible & (worth >= bar), ranking.score, -np.inf)
     if is_personal > 0.75:
         for passage in best_of(np.where(layout.is_passage & (bearing > 0), ranking.score, -np.inf), _BEST_PASSAGES):

@@ -12,7 +12,7 @@ from conversational.clock import Clock
 from conversational.inputs import storable
 from conversational.recall.catalog import Catalog
 from conversational.recall.dates import Calendar, Period, periods_in
-from conversational.recall.languages import QUESTION_MARKS, STOP_WORDS, TALK
+from conversational.recall.languages import FIRST_PERSON, QUESTION_MARKS, STOP_WORDS, TALK
 from conversational.recall.passages import passage_spans
 from conversational.recall.terms import ENGLISH, hashed, language_of, languages_by_script, terms_of, words_of
 from conversational.recall.wording import Intent, intent_of, traits_of
@@ -56,6 +56,13 @@ class Query:
     def sets_a_task(self) -> float:
         """How likely it is to set a task or to tell something, rather than to ask for what was said."""
         return self.intent.advice + self.intent.tell
+
+    @property
+    def is_personal(self) -> bool:
+        """Whether its answer can depend on who asks, as that of a question of general knowledge cannot."""
+        if self.intent.general + self.intent.polite > 0.25:
+            return False
+        return self.sets_a_task + self.intent.whole > 0.6 or not FIRST_PERSON.isdisjoint(self.words)
 
 
 def gist(text: str) -> str:

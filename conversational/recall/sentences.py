@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from conversational.recall.languages import JOINERS, UNSPACED_JOINERS
+from conversational.recall.languages import JOINERS, QUESTION_MARKS, UNSPACED_JOINERS
 from conversational.recall.passages import Span, passage_spans
 from conversational.recall.pastes import without_pastes
 
@@ -13,7 +13,7 @@ MAX_SENTENCES = 24
 MAX_SENTENCE_BYTES = 420
 # A longer message is mostly pasted. Its writer's own words are at its two ends.
 _SCANNED_CHARS = 6000
-# A line this short is taken whole.
+# A line this short is taken whole, unless it asks something.
 _WHOLE_BYTES = 80
 # A sentence is run-on if it goes so far without a pause. Its pieces are at least so long.
 _RUN_ON_BYTES, _PIECE_BYTES = 200, 70
@@ -27,7 +27,8 @@ _JOINER = re.compile(rf"(?<= )(?:{'|'.join(sorted(JOINERS))})(?= )|{'|'.join(UNS
 def sentence_spans(text: str) -> list[Span]:
     """Where they are in the text, in order."""
     spans = [piece for span in own_sentences(text, _SENTENCE) for piece in _pieces(text, *span)]
-    if len(spans) > 1 and len(text.encode()) <= _WHOLE_BYTES and without_pastes(text).split("\n") == [text]:
+    is_one_remark = len(text.encode()) <= _WHOLE_BYTES and not any(mark in text for mark in QUESTION_MARKS)
+    if len(spans) > 1 and is_one_remark and without_pastes(text).split("\n") == [text]:
         return [(spans[0][0], spans[-1][1])]
     spans = [span for span in spans if any(map(str.isalnum, text[slice(*span)]))]
     return at_both_ends(spans)

@@ -13,9 +13,9 @@ from conversational.recall.columns import best_of, products, ranges, unit
 from conversational.recall.rank import Ranking
 
 # Two sentences are linked if their similarity, with these added, reaches `_LINKED`.
-_CHANGE, _SAME_KIND, _SHARED_TERM, _NEXT_TURN, _LINKED = 0.33, 0.05, 0.08, 0.35, 0.76
+_CHANGE, _SAME_KIND, _SHARED_TERM, _NEXT_TURN, _LINKED = 0.33, 0.05, 0.08, 0.35, 0.7
 # The similarity that is assumed where there are no vectors to tell.
-_UNKNOWN = 0.52
+_UNKNOWN = 0.46
 # So many later sentences are tried: those that rank highest for the query, with a lead for announcing a change.
 _TRIED, _LEAD = 200, 3.0
 
