@@ -140,7 +140,7 @@ class Unpacked(NamedTuple):
         _, *ends = _ends(*(messages[name].astype(np.intp) for name in ("items", "terms", "tags")))
         bounds = [[MESSAGE.itemsize] * len(packed), *(end.tolist() for end in ends), [None] * len(packed)]
         parts = [b"".join([data[a:b] for data, a, b in zip(packed, *pair, strict=True)]) for pair in pairwise(bounds)]
-        types = ITEM, np.dtype("<u4"), np.dtype("<u8"), np.dtype("<f2")
+        types: list[np.dtype[Any]] = [ITEM, np.dtype("<u4"), np.dtype("<u8"), np.dtype("<f2")]
         return cls(messages, *(np.frombuffer(part, dtype) for part, dtype in zip(parts, types, strict=True)))
 
 
