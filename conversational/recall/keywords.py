@@ -44,7 +44,7 @@ class Matches:
         rarity = _idf(frequency, len(layout.order) + _IMAGINED_MESSAGES)
         # For each item, its share of the terms that the turn before has lent to a follow-up.
         lent = rarity * (self._weights < 1) * (frequency > 0)
-        self.lent = np.bincount(items, lent[terms] / max(lent.sum(), 1e-9), count).astype(np.float32)
+        self.carried_over = np.bincount(items, lent[terms] / max(lent.sum(), 1e-9), count).astype(np.float32)
         rarity = rarity * (self._weights == 1)
         self._shared = np.bincount(items, rarity[terms], count).astype(np.float32)
         self._known, self._unknown = float(rarity[frequency > 0].sum()), float(rarity[frequency == 0].sum())

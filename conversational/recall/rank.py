@@ -1,7 +1,7 @@
-"""The one scorer. Every item gets a score, which orders it, and a similarity, which says whether it is related.
+"""The one scorer. Every item gets a score, which orders it, and the measures that say whether it is related.
 
-A score is the weighted sum of the signals below. benchmarks/fit_scorer.py fits the weights, and docs/recall.md says
-what each signal is worth.
+A score is the weighted sum of the signals below, which docs/recall.md explains. benchmarks/fit_scorer.py fits the
+weights. Arrays by message have one more row at the end, so that -1 can stand for no message.
 """
 
 from __future__ import annotations
@@ -100,7 +100,7 @@ def word_signals(catalog: Catalog, query: Query, matches: Matches) -> Signals:
     task, asks_assistant = np.float32(query.sets_a_task), np.float32(query.intent.assistant)
     sitting_keywords = np.append(matches.in_sitting, np.float32(0))[layout.sitting]
     of_items = {
-        "keywords": matches.coverage(unknown_weight=1.0) + matches.lent,
+        "keywords": matches.coverage(unknown_weight=1.0) + matches.carried_over,
         "phrase": matches.phrases,
         "literal": 3 * matches.literals,
         "lasting": layout.lasting * (1 - asks_assistant),
