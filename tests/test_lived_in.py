@@ -173,6 +173,7 @@ def test_other_real_models_find_what_is_related_and_nothing_else(model, question
     with VectorMemory(embedder=getattr(bert, model)()) as memory:
         exchange(memory, "I live in San Francisco.")
         age_out(memory)
+        assert memory.flush()
         assert memory.search(question, session_id="s")[0].excerpt == "I live in San Francisco."
         for unrelated in (other, "What is the atomic mass of tungsten?", "Who signed the Magna Carta?"):
             assert len(memory.search(unrelated, session_id="s")) == 0, unrelated

@@ -153,6 +153,20 @@ def test_no_turn_waits_for_good_when_calibration_stalls(db, monkeypatch, has_vec
             release.set()
 
 
+def test_no_cosine_is_judged_before_the_embedder_is_calibrated(monkeypatch):
+    monkeypatch.setattr(search, "SEARCH_WAIT_SECONDS", 0.05)
+    embedder, begun, release = WordHash(), threading.Event(), threading.Event()
+    embedder.before = lambda texts: any("cello" in text for text in texts) and (begun.set(), release.wait(60))
+    with VectorMemory(embedder=embedder) as memory:
+        try:
+            exchange(memory, "My code is 7741")
+            assert begun.wait(30)
+            assert memory.search("code", session_id="s")[0].cosine is None
+        finally:
+            release.set()
+        assert memory.flush() and memory.search("code", session_id="s")[0].cosine is not None
+
+
 def test_a_recall_that_raises_leaves_no_thread_in_the_embedder_at_exit():
     script = """
         import contextlib, time

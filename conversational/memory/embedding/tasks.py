@@ -75,11 +75,11 @@ def advance(
                     warn(task.refusal)
                     break
                 task.vectors.append(result)
-    if complete := [task for task in tasks if not task.remaining]:
-        _keep(complete, shelf, embedding, space, warn)
-    if embedding and space:  # Whoever waits for the first vectors can then compare them, too.
+    if embedding and space:  # Before any vector is kept, so that none is judged on another model's scale.
         for _ in embedding.calibration.measure_scale(space):
             pass
+    if complete := [task for task in tasks if not task.remaining]:
+        _keep(complete, shelf, embedding, space, warn)
 
 
 def reindex(log: Store, shelf: Shelf, embedding: Embedding, progress: Progress) -> int:
