@@ -242,6 +242,7 @@ def test_a_warm_turn_reads_only_what_has_changed(db, rows_read, kind, before):
     memory = kind(db, cache_mb=1, **({"embedder": None} if kind is VectorMemory else {}))
     for number in range(60):
         memory.add([f"Text {number} {line} " * 30 for line in range(30)], session_id=number % 30, user_id="u")
+    memory.flush()  # Or the background's reads of this backlog would be counted too.
     chat = with_memory(react()[1], memory)
     turn_id = chat.invoke(ask("Text", 0, user_id="u"))["memory_report"]["turn_id"]
     chat.invoke(ask("Text", 0, user_id="u"))
