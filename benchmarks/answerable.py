@@ -5,6 +5,7 @@ python benchmarks/answerable.py [--data DIR] [--embedder NAME] [--only NAME ...]
 
 import argparse
 import json
+import re
 from collections import defaultdict
 from pathlib import Path
 
@@ -37,12 +38,13 @@ def asker(memory, options):
 
 
 def outcomes_of(memory, life, options):
-    """For each question: whether it is answerable, whether it is misled, and the tokens."""
+    """For each question: whether it is answerable, whether it is misled, the tokens, and whether it has a secret."""
     ask = asker(memory, options)
     for question in life.questions:
         messages, report = ask(life, question)
         prompt = "\n".join(message.text for message in messages)
-        yield question.is_answerable(prompt), question.is_misled(prompt), report["tokens"]
+        holds_a_secret = any(re.search(rf"(?<![\w.-]){re.escape(secret)}(?![\w-])", prompt) for secret in life.secrets)
+        yield question.is_answerable(prompt), question.is_misled(prompt), report["tokens"], holds_a_secret
 
 
 def junk_of(memory, life):
@@ -65,8 +67,9 @@ def evidence_of(memory, history):
 
 
 def cell(outcomes):
-    answerable, misled, tokens = np.array(outcomes).T
-    return f"{answerable.mean():.2f} at {tokens.mean():,.0f} tokens, {misled.sum():.0f} misled"
+    answerable, misled, tokens, secrets = np.array(outcomes).T
+    leaked = f", **{secrets.sum():.0f} with a secret**" if secrets.any() else ""
+    return f"{answerable.mean():.2f} at {tokens.mean():,.0f} tokens, {misled.sum():.0f} misled{leaked}"
 
 
 def print_table(title, outcomes, junk):
@@ -105,7 +108,8 @@ def main():
                     junk[row].append(quotation)
             for label, options in SETTINGS.items():
                 for question, outcome in zip(life.questions, outcomes_of(memory, life, options), strict=True):
-                    for table, row in [(by_kind, question.kind), *((by_life, row) for row in rows)]:
+                    kinds = [question.kind] + [f"action: {life.dataset}"] * (question.kind == "action")
+                    for table, row in [*((by_kind, kind) for kind in kinds), *((by_life, row) for row in rows)]:
                         table[row][label].append(outcome)
         for history in sittings.read(args.data) if args.data else ():
             if not args.only or history.dataset in args.only:

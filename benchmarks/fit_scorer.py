@@ -42,7 +42,11 @@ KINDS = {
     "who said it": ["user", "user, for a task", "speaker"],
     "the assistant": ["user, when the assistant is asked", "question's keywords, when the assistant is asked"],
     "date": ["date"],
-}
+    "actions": [
+        "action", "action, for a fact", "action's keywords", "request's keywords",
+        "action's meaning", "request's meaning",
+    ],
+}  # fmt: skip
 SIGNALS = [name for names in KINDS.values() for name in names]
 RIDGE = 3e-4
 # Each question is fitted on its evidence, its likeliest other items, and a sample that stands for the rest.

@@ -10,7 +10,7 @@ import numpy as np
 import sittings
 
 from conversational.clock import Clock
-from conversational.messages import as_messages, text_of
+from conversational.messages import as_messages, to_record
 from conversational.recall.catalog import Catalog
 from conversational.recall.items import analyse, texts_to_embed
 from conversational.recall.judge import judge_of
@@ -18,8 +18,8 @@ from conversational.recall.query import Query, gist, read_query
 from conversational.recall.rank import Asked
 from conversational.records import Record
 
-# These kinds are answered by when something was said, or by what a tool returned.
-NOT_RANKED = ("resume", "time", "action")
+# These kinds are answered by when something was said.
+NOT_RANKED = ("resume", "time")
 
 
 @dataclass
@@ -36,20 +36,20 @@ class Case:
 
 
 class Scope:
-    """One user's or one conversation's messages, each as (session, id, time, role, name, text)."""
+    """One user's or one conversation's messages, as records with no `seq`."""
 
     def __init__(self, dataset, messages, embedder):
         self.dataset, self.embedder = dataset, embedder
-        self.records = [
-            Record(seq, session, name, "", at, role, speaker, text, "", "")
-            for seq, (session, name, at, role, speaker, text) in enumerate(messages, 1)
-        ]
+        self.records = [record._replace(seq=seq) for seq, record in enumerate(messages, 1)]
         analyses = [analyse(record) for record in self.records]
         texts = [texts_to_embed(*pair) for pair in zip(self.records, analyses, strict=True)]
         embedder.embed_documents([text for own in texts for text in own])
         self.catalog = Catalog(len(embedder.embed_query("size")))
         self.catalog.use_judge(judge_of(embedder.model))
-        packed = [a.with_vectors(embedder.embed_documents(own)).pack() for a, own in zip(analyses, texts, strict=True)]
+        packed = [
+            (a.with_vectors(embedder.embed_documents(own)) if own else a).pack()
+            for a, own in zip(analyses, texts, strict=True)
+        ]
         self.catalog.add([r.seq for r in self.records], [r.session_id for r in self.records], packed)
         self.texts = [text for own in texts for text in own]
 
@@ -57,8 +57,9 @@ class Scope:
         return np.array([record.id == message_id for record in self.records])[self.catalog.items["message"]]
 
     def with_phrase(self, phrases):
-        """A sentence stands for its passage, since a hit on it brings that."""
-        return np.array([any(phrase in text for phrase in phrases) for text in self.texts])
+        """Any item of an action stands for it, since a hit brings both the call and the result."""
+        has, layout = np.array([any(phrase in text for phrase in phrases) for text in self.texts]), self.catalog.layout
+        return has | (layout.of_action & (layout.best_by_message(has) * (layout.passages == 1) > 0)[layout.message])
 
     def case(self, question, needs, kind="", before=(), visible=None):
         last_turn = [Record(0, "", "", "", 0, "user", None, text, "", "") for text in before[-1:]]
@@ -78,11 +79,10 @@ def cases(folder: Path, embedder) -> list[Case]:
 def _of_lives(folder, embedder):
     for life in lives.read(folder):
         messages = [
-            (str(number), "", time.time() - 86400 * session["days_ago"] + 120 * place, role, None, text_of(message))
+            to_record(message, str(number), str(place), time.time() - 86400 * session["days_ago"] + 120 * place)
             for number, session in enumerate(life.sessions)
             for place, turn in enumerate(session["turns"])
             for message in as_messages(lives.messages_of(*turn))
-            for role in [{"human": "user", "ai": "assistant"}.get(message.type, message.type)]
         ]
         scope = Scope(life.dataset, messages, embedder)
         for question in life.questions:
@@ -91,7 +91,7 @@ def _of_lives(folder, embedder):
 
 
 def _spoken(session, lines):
-    return [(session, line.id, line.at.timestamp(), line.role, line.name, line.text) for line in lines]
+    return [Record(0, session, m.id, "", m.at.timestamp(), m.role, m.name, m.text, "", "") for m in lines]
 
 
 def _of_conversations(folder, embedder):
@@ -121,11 +121,9 @@ def _of_codes(embedder):
             f"{'My' if role == 'user' else 'Your'} {thing} {code} {fate}."
             for role, code in zip(roles, codes, strict=True)
         ]
-        scope = Scope(
-            "codes",
-            [("s", *said[:2], said[2], None, said[3]) for said in zip(codes, range(60), roles, texts, strict=True)],
-            embedder,
-        )
+        said = enumerate(zip(codes, roles, texts, strict=True))
+        records = [Record(0, "s", code, "", at, role, None, text, "", "") for at, (code, role, text) in said]
+        scope = Scope("codes", records, embedder)
         for number, code in enumerate(codes[:20]):
             asked = ("Any news of {}?", f"where is my {thing} {{}}", "Check {} for me", "{}")[number % 4]
             yield scope.case(asked.format(code if number % 3 else code[3:]), [scope.with_id(code)])

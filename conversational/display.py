@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from html import escape
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from langchain_core.messages import BaseMessage
@@ -127,14 +127,20 @@ def notes_view(notes: Sequence[Note]) -> View:
     return View(counted(len(notes), "note"), [Table("", ["date", "kind", "id", "text"], rows)])
 
 
+def _shared_row(item: Any) -> list[str]:
+    return [item.key, item.text] if hasattr(item, "key") else [f"{item.at:%Y-%m-%d}", item.excerpt]
+
+
 def recall_view(recall: Recall) -> View:
     budget = "" if recall.max_tokens is None else f" of {recall.max_tokens:,}"
     return View(
         f"Recall: {recall.tokens:,}{budget} tokens",
         [
+            Table("Shared", ["key or date", "text"], [_shared_row(item) for item in recall.shared]),
             Table("Pinned", ["key", "text"], [[pin.key, pin.text] for pin in recall.pinned]),
             profile_table("Profile", recall.profile),
             hits_table("Relevant", recall.relevant),
+            profile_table("Actions", recall.actions),
             Table("Recent window", ["speaker", "text"], [[speaker(m), m.text] for m in recall.history]),
             Table("Dropped", ["why", "text"], [[item.reason, item.excerpt or item.id] for item in recall.dropped]),
             Table("Errors", ["error"], [[error] for error in recall.errors]),

@@ -26,7 +26,7 @@ from langchain_core.messages import (
 from conversational.errors import InvalidInputError
 from conversational.inputs import as_id, storable
 from conversational.metadata import Metadata
-from conversational.records import UNREADABLE, Record
+from conversational.records import ACTION, UNREADABLE, Record
 
 MAX_TEXT_CHARS = 5_000_000
 MAX_EXTRA_CHARS = 64_000_000
@@ -35,12 +35,23 @@ MAX_DEPTH = 500
 logger = logging.getLogger("conversational")
 _decode_start = json.JSONDecoder().raw_decode
 
+
+class Action(ChatMessage):
+    """A tool call that ran, as `remember_tools` keeps it. It has the tool's name, and the call and its result."""
+
+    role: str = ACTION
+    # "error" if it failed.
+    status: str | None = None
+    digest: str | None = None
+
+
 _CLASSES: dict[str, type[BaseMessage]] = {
     "user": HumanMessage,
     "assistant": AIMessage,
     "tool": ToolMessage,
     "system": SystemMessage,
     "function": FunctionMessage,
+    ACTION: Action,
     "chat": ChatMessage,
 }
 # Some chat templates supply the opening tag themselves, so that the reply has only the closing one.
@@ -64,6 +75,8 @@ class Annotations(NamedTuple):
     edited: bool = False
     # The id that it has in a checkpointed thread, if that is not its own.
     alias: str = ""
+    # Whether a turn with no user said it, beside a shared memory. It is not shared even if a team claims its session.
+    is_private: bool = False
 
 
 _NO_ANNOTATIONS = Annotations()

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, fields, replace
 from datetime import tzinfo
 from typing import Any, Literal, TypedDict, get_args
 
 from conversational.clock import as_zone
-from conversational.errors import InvalidInputError
+from conversational.errors import InvalidInputError, SessionOwnerError
 from conversational.inputs import as_count, as_fraction, as_id, suggestion
 from conversational.metadata import as_metadata, as_where, narrowed_where
 
 Placement = Literal["exchange", "user", "system", "inline", "none"]
+
+# From a call's arguments and its result to the text that is kept of it, or to None.
+Formatter = Callable[[dict[str, Any], str], str | None]
+RememberedTools = bool | Collection[str] | Mapping[str, bool | Formatter]
 
 DEFAULT_PROFILE_TOKENS = 1250
 
@@ -46,6 +50,8 @@ class OptionArgs(TypedDict, total=False):
     store_unfinished: bool
     metadata: Mapping[str, Any] | None
     where: Mapping[str, Any] | None
+    remember_tools: RememberedTools
+    shared: Collection[str]
 
 
 @dataclass(frozen=True)
@@ -72,6 +78,8 @@ class Options:
     store_unfinished: bool = False
     metadata: Mapping[str, Any] | None = None
     where: Mapping[str, Any] | None = None
+    remember_tools: RememberedTools = False
+    shared: Collection[str] = ()
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> Options:
@@ -90,7 +98,9 @@ class Options:
         for name in ("short_term_messages", "max_context_tokens"):
             if getattr(self, name) is not None:
                 as_count(getattr(self, name), name)
-        object.__setattr__(self, "trusted_callers", _as_identities(self.trusted_callers))
+        object.__setattr__(self, "trusted_callers", _as_ids(self.trusted_callers, "trusted_callers", "my-backend"))
+        object.__setattr__(self, "shared", _as_ids(self.shared, "shared", "team/support"))
+        object.__setattr__(self, "remember_tools", _as_tools(self.remember_tools))
         object.__setattr__(self, "metadata", as_metadata(self.metadata))
         object.__setattr__(self, "where", as_where(self.where))
         for name in _SWITCHES:
@@ -123,6 +133,21 @@ class Options:
             where=narrowed_where(self.where, asked.where),
         )
 
+    def check_user(self, user_id: str | None) -> None:
+        if user_id in self.shared:
+            raise SessionOwnerError(
+                "This user_id is listed in `shared`, so what a turn said would reach every user. Pass the person's "
+                "own user_id. To write to a shared memory, call its pin or add."
+            )
+
+    def formatter_of(self, tool: str) -> bool | Formatter:
+        """False if the tool's calls are not to be kept."""
+        return (
+            self.remember_tools.get(tool, False)
+            if isinstance(self.remember_tools, Mapping)
+            else bool(self.remember_tools)
+        )
+
     def changes_from(self, wrap: Options) -> dict[str, Any]:
         """The `memory_options` that narrow `wrap` to these."""
         return {name: getattr(self, name) for name in _FOR_ONE_CALL if getattr(self, name) != getattr(wrap, name)}
@@ -138,16 +163,33 @@ class Options:
     def for_recall(self) -> dict[str, Any]:
         """The options that `Memory.recall` acts on. Those that are off by default are left out unless they are on."""
         names = ["short_term_messages", "long_term_messages", "min_similarity", "max_context_tokens"]
-        names += [name for name in ("profile", "timezone", "where") if getattr(self, name)]
+        names += [name for name in ("profile", "timezone", "where", "remember_tools", "shared") if getattr(self, name)]
         return {name: getattr(self, name) for name in names}
 
 
-def _as_identities(value: object) -> tuple[str, ...]:
+def _as_ids(value: object, name: str, example: str) -> tuple[str, ...]:
     if value is None or isinstance(value, str):
         value = [] if value is None else [value]
     if not isinstance(value, Collection) or isinstance(value, Mapping):
-        raise InvalidInputError("trusted_callers must be a list of identities, such as ['my-backend'].")
-    return tuple(as_id(identity, "An identity in trusted_callers") for identity in value)
+        raise InvalidInputError(f"{name} must be a list of ids, such as [{example!r}].")
+    return tuple(dict.fromkeys(as_id(item, f"An id in {name}") for item in value))
+
+
+def _as_tools(value: object) -> RememberedTools:
+    if value is None or isinstance(value, bool):
+        return bool(value)
+    value = [value] if isinstance(value, str) else value
+    if isinstance(value, Collection):
+        pairs = value.items() if isinstance(value, Mapping) else [(tool, True) for tool in value]
+        tools: list[tuple[Any, Any]] = [
+            (getattr(tool, "name", tool), how) for tool, how in pairs
+        ]  # A tool stands for its name.
+        if all(isinstance(name, str) and name and (isinstance(how, bool) or callable(how)) for name, how in tools):
+            return dict(tools)
+    raise InvalidInputError(
+        "remember_tools must be True, a list of tool names, or a dict from a name to True or to a function "
+        "format(args, result)."
+    )
 
 
 OPTION_NAMES = tuple(option.name for option in fields(Options))

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 # The role of a record that could not be read.
 UNREADABLE = "unreadable"
+# The role of a record that `remember_tools` has kept, and the `Hit.reason` of any action that is not a search's hit.
+ACTION = "action"
 # Some values of `Hit.reason`.
 STATEMENT, LAST_SESSION, FROM_THAT_TIME = "statement", "end of the last session", "date"
 FACT, OLD_FACT, SUMMARY = "fact", "replaced fact", "summary"
@@ -61,12 +63,13 @@ class Session:
 
 @dataclass(frozen=True)
 class Pin:
-    """A fact that every turn gets. It belongs to a session or to a user, never both."""
+    """A fact that every turn gets, `until` it lapses. It belongs to a session or to a user, never both."""
 
     key: str
     text: str
     session_id: str | None = None
     user_id: str | None = None
+    until: datetime | None = field(default=None, repr=False)
 
 
 @dataclass(frozen=True)
@@ -85,7 +88,7 @@ class Hit:
     """A message found by relevance.
 
     `excerpt` is the passage that matched, and defaults to the whole text. `partner` is the question that a short
-    answer belongs to, or the answer to a bare question.
+    answer belongs to, the answer to a bare question, or the request that led to an action.
     """
 
     message: BaseMessage
@@ -99,10 +102,17 @@ class Hit:
     partner: Hit | None = None
     _seq: int = field(default=0, repr=False, compare=False)
     metadata: dict[str, Any] = field(default_factory=dict)
-    # For a note, the sessions and `seq`s of the messages that it was made from.
+    # The sessions and `seq`s of the other messages that it was made from: a note's sources, or a result's call.
     _sources: Sequence[tuple[str, int]] = field(default=(), repr=False, compare=False)
     # What ordered it, for views to show.
     _score: float | None = field(default=None, repr=False, compare=False)
+    # Where the excerpt starts in the message's text.
+    _start: int = field(default=0, repr=False, compare=False)
+    # Whether it is an action; and then the later ones on the same thing, which are shown with it.
+    _is_action: bool = field(default=False, repr=False, compare=False)
+    _later: Sequence[Hit] = field(default=(), repr=False, compare=False)
+    # The id of the message that made the call, if it is quoted too.
+    _call_ids: Sequence[str] = field(default=(), repr=False, compare=False)
 
     def __post_init__(self) -> None:
         if not self.excerpt:
@@ -174,7 +184,9 @@ class Dates(NamedTuple):
 class Recall:
     """What memory gives one turn, and the tokens that it adds.
 
-    `history` and `profile` are oldest first, and `relevant` is best first.
+    `history`, `profile` and `actions` are oldest first, and `relevant` is best first. `actions` has those that are
+    neither hits nor in the profile: the session's latest, and any that followed up on another. `shared` has the pins,
+    and then the hits, of the memories that the option of that name lists.
     """
 
     history: list[BaseMessage] = field(default_factory=list)
@@ -186,6 +198,8 @@ class Recall:
     errors: list[str] = field(default_factory=list)
     profile: list[Hit] = field(default_factory=list)
     _dates: Dates | None = field(default=None, repr=False, compare=False)
+    actions: list[Hit] = field(default_factory=list)
+    shared: list[Pin | Hit] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         pinned: object = self.pinned

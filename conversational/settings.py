@@ -116,8 +116,14 @@ def _typed(key: str, node: Any) -> Any:
 
 
 def _value(key: str, node: Any) -> Any:
-    if key == "trusted_callers" and node.id != "mapping":
-        return [_scalar(key, item).value for item in (node.value if node.id == "sequence" else [node])]
+    if key in ("trusted_callers", "shared", "remember_tools") and node.id == "sequence":
+        return [_scalar(key, item).value for item in node.value]
+    if key == "trusted_callers" and node.id == "scalar":
+        return [node.value]
+    if key == "remember_tools" and node.id == "mapping":
+        return {_scalar(key, name).value: _value("A tool", value) for name, value in node.value}
+    if key == "shared" and node.id == "scalar" and node.value.lower() not in ("~", "null", ""):
+        return [node.value]
     if key in ("metadata", "where") and node.id == "mapping":
         return {_scalar(key, name).value: _typed(key, value) for name, value in node.value}
     node = _scalar(key, node)

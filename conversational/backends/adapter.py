@@ -26,6 +26,7 @@ class Adapter(ListedStore, ForkAware):
         self._vectors = backend if isinstance(backend, VectorStorage) else None
         self.keeps_vectors = self._vectors is not None
         self.keeps_notes = type(backend).write_note is not Backend.write_note
+        ListedStore.__init__(self)
         ForkAware.__init__(self)
 
     def __str__(self) -> str:

@@ -44,6 +44,7 @@ class InProcessBackend(ListedStore, ForkAware):
         self._settings: dict[str, str] = {}
         self._ledger: dict[str, dict[str, str]] = {}
         self._seqs = itertools.count(1)
+        ListedStore.__init__(self)
         ForkAware.__init__(self)
 
     def __str__(self) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import heapq
+import math
 import threading
 from abc import abstractmethod
 from collections import OrderedDict
@@ -74,6 +75,10 @@ class Mirror(ForkAware):
 class ListedStore(Store):
     """A store that has each session as a list in RAM."""
 
+    def __init__(self) -> None:
+        # For each session, a `seq` and a time that no record up to it is older than. Erasing keeps that true.
+        self._earliest: dict[str, tuple[int, float]] = {}
+
     @abstractmethod
     def _lists(self, session_ids: Collection[str]) -> Mapping[str, Sequence[Record]]:
         """The records of those of these sessions that exist."""
@@ -97,6 +102,21 @@ class ListedStore(Store):
         names = [session_id] if session_id else [summary.session_id for summary in self.sessions(user_id=user_id)]
         records = (record for own in self._lists(names).values() for record in own if _time(record) < below)
         return heapq.nlargest(count, records, key=_time)
+
+    def older(self, before: float, count: int, session_id: str | None = None) -> list[Record]:
+        """It lists the sessions, and reads those that have grown or that have such records."""
+        found: list[Record] = []
+        summaries = self.sessions(session_id=session_id)
+        for summary in summaries:
+            name = summary.session_id
+            last_seq, earliest = self._earliest.get(name, (0, math.inf))
+            if len(found) < count and (earliest < before or summary.last_seq > last_seq):
+                records = self._lists([name]).get(name, [])
+                self._earliest[name] = summary.last_seq, min((record.at for record in records), default=math.inf)
+                found += [record for record in records if record.at < before]
+        if session_id is None:
+            self._earliest = {s.session_id: known for s in summaries if (known := self._earliest.get(s.session_id))}
+        return found[:count]
 
     def derived(self, after: Mapping[str, int], count: int, space: str) -> list[tuple[int, str, bytes | None]]:
         places = []

@@ -83,6 +83,11 @@ class PostgresBackend(Store):
         values = {"session": session_id, "user": user_id, "at": below[0], "seq": below[1], "count": count}
         return [Record(*row) for row in self.pool.rows(query, values)]
 
+    def older(self, before: float, count: int, session_id: str | None = None) -> list[Record]:
+        if session_id:
+            return self._records("session_id = %s AND at < %s ORDER BY at LIMIT %s", (session_id, before, count))
+        return self._records("at < %s ORDER BY at LIMIT %s", (before, count))
+
     def _records(self, where: LiteralString, values: Sequence[object]) -> list[Record]:
         return [Record(*row) for row in self.pool.rows(f"SELECT * FROM conversational_messages WHERE {where}", values)]
 

@@ -61,6 +61,7 @@ MIGRATIONS: tuple[LiteralString, ...] = (
     INSERT INTO conversational_ledger SELECT 'searches', 'needless', ''
         WHERE NOT EXISTS (SELECT 1 FROM conversational_sessions);
     CREATE INDEX ON conversational_messages (session_id, at, seq);
+    CREATE INDEX ON conversational_messages (at);
     CREATE INDEX ON conversational_sessions (user_id, updated_at);
     """,
 )

@@ -72,6 +72,10 @@ class SQLiteBackend(Store):
         values = {"session": session_id, "user": user_id, "at": below[0], "seq": below[1], "count": count}
         return self._records(f"seq IN ({chosen}) ORDER BY at DESC, seq DESC", values)
 
+    def older(self, before: float, count: int, session_id: str | None = None) -> list[Record]:
+        where = f"{'session_id = :session AND ' if session_id else ''}at < :before ORDER BY at LIMIT :count"
+        return self._records(where, {"session": session_id, "before": before, "count": count})
+
     def _records(self, where: str, values: Sequence[object] | Mapping[str, object]) -> list[Record]:
         query = f"""SELECT seq, session_id, id, turn_id, at, role, branch, CAST(body AS BLOB)
                     FROM messages LEFT JOIN slots USING (slot) WHERE {where}"""

@@ -59,6 +59,7 @@ MIGRATIONS = (
         "ALTER TABLE vectors ADD COLUMN slot INTEGER",
         "ALTER TABLE vectors ADD COLUMN size INTEGER",
         "CREATE INDEX messages_by_time ON messages (session_id, at)",
+        "CREATE INDEX messages_by_age ON messages (at)",
         "CREATE INDEX sessions_by_time ON sessions (user_id, updated_at) WHERE user_id IS NOT NULL",
     ),
 )

@@ -59,6 +59,10 @@ class Store(Backend, VectorStorage):
         """Of a session, or else of a user, the records next below a time and a `seq`, highest first."""
 
     @abstractmethod
+    def older(self, before: float, count: int, session_id: str | None = None) -> list[Record]:
+        """At most `count` of the records from before a time, of one session or of all, in any order."""
+
+    @abstractmethod
     def derived(self, after: Mapping[str, int], count: int, space: str) -> Sequence[tuple[int, str, bytes | None]]:
         """For each session, its next records after a `seq`, in order: the `seq`, the session, and `read_vectors`'s."""
 

@@ -55,17 +55,19 @@ def sessions(found: Sequence[Session], as_json: bool) -> None:
 
 
 def transcript(records: Sequence[Record], pins: Mapping[str, str], as_json: bool) -> None:
+    from conversational.calls import listed_text
+
     times = [datetime.fromtimestamp(record.at, UTC) for record in records]
     if as_json:
         return _json(
             [
-                {"id": r.id, "turn_id": r.turn_id, "at": at, "role": r.role, "name": r.name, "content": r.text}
+                {"id": r.id, "turn_id": r.turn_id, "at": at, "role": r.role, "name": r.name, "content": listed_text(r)}
                 for r, at in zip(records, times, strict=True)
             ]
         )
     rows = [["pinned", key, text] for key, text in pins.items()]
     rows += [
-        [f"{at:%Y-%m-%d %H:%M}", f"{r.role} {r.name or ''}".strip(), r.text]
+        [f"{at:%Y-%m-%d %H:%M}", f"{r.role} {r.name or ''}".strip(), listed_text(r)]
         for r, at in zip(records, times, strict=True)
     ]
     return _table(["time (UTC)", "speaker", "text"], rows, "No messages.")
@@ -115,4 +117,4 @@ def export(memory: Memory, session_id: str | None, user_id: str | None) -> None:
     from conversational.transcripts.dump_format import write_entries
 
     ids = optional_id(session_id, "session_id"), optional_id(user_id, "user_id")
-    write_entries(sys.stdout, entries_of(memory._log, *ids), ascii_only=True)
+    write_entries(sys.stdout, entries_of(memory._log, memory._policy, *ids), ascii_only=True)

@@ -41,6 +41,7 @@ def admit(
         state, configurable, wrap.trusted_callers,
         thread=marker.owner if marker else None, resuming=incoming is None, outer=outer, context=context,
     )  # fmt: skip
+    wrap.check_user(ids.user_id)
     if not thread.keeps_marker:
         _check_links(memory, thread, ids)
 

@@ -18,6 +18,7 @@ from conversational.memory.memory import Memory
 from conversational.memory.receipts import StoreRequest
 from conversational.memory.storing import loss_of
 from conversational.messages import wording
+from conversational.records import ACTION
 
 logger = logging.getLogger("conversational")
 
@@ -74,7 +75,10 @@ class ThreadGuard:
             self._links = {link.session_id: link for link in self._read_links(self._ledger)}
             own = list(dict.fromkeys([self._ids.session_id, *self._links]))
             quoted = [pair for message in start.messages.values() for pair in revising.quoted_in(message) or ()]
-            self._histories = self._ledger.histories([*own, *(session_id for session_id, _ in quoted)])
+            sessions = list(dict.fromkeys([*own, *(session_id for session_id, _ in quoted)]))
+            with self._reporting():
+                self._memory._expire(sessions)
+            self._histories = self._ledger.histories(sessions)
             self._own_sessions, self._quoted = own, {item for _, item in quoted}
             self._follow({name: self._followed(name) for name in own}, began_earlier)
             if not began_earlier:
@@ -158,9 +162,9 @@ class ThreadGuard:
         is_whole, new = any(item.is_whole for item in news), {item for each in news for item in each.digests}
         if began_earlier and (is_whole or not new.isdisjoint(map(digest, self._question))):
             self.is_forgotten = True
-        if news and (
-            echoes := [key for key in self._echoes(new, is_whole, began_earlier) if digest(key) not in erased]
-        ):
+        echoes = self._echoes(new, is_whole, began_earlier) if news else []
+        echoes += self._as_old_as_expired(followed)
+        if echoes := [key for key in echoes if digest(key) not in erased]:
             erased.update(map(digest, echoes))
             self.withdraw(echoes)
 
@@ -191,11 +195,22 @@ class ThreadGuard:
             echoes += [key for turn in list(revising.turns_of(self._earlier))[-1:] for key in turn]
         return echoes
 
+    def _as_old_as_expired(self, followed: dict[str, int]) -> list[str]:
+        """The keys of messages that precede one that has newly expired. The memory may never have held them."""
+        histories = self._histories
+        news = [item for name in self._own_sessions if (item := histories[name].since(followed[name], is_expiry=True))]
+        keys, expired = list(self._earlier), {item for each in news for item in each.digests}
+        last = max((place for place, key in enumerate(keys) if digest(key) in expired), default=0) if news else 0
+        summaries = [key for key in keys if is_summary(self._earlier[key])] if news else []
+        return keys[:last] + summaries
+
     def _by_words(self) -> set[str]:
         return {key for key in self._thread.messages if not has_id(key) or not self._thread.has_stored_ids}
 
     def _held(self) -> Held:
-        return Held([record for name in self._own_sessions for record in self._memory._records(name)])
+        return Held(
+            [record for name in self._own_sessions for record in self._memory._records(name) if record.role != ACTION]
+        )
 
     def _update_links(self, began_earlier: bool) -> None:
         assert self._ledger is not None

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple, Unpack
+from uuid import UUID
 
 from langchain_core.messages import BaseMessage
 from langchain_core.runnables import Runnable, RunnableConfig
@@ -17,6 +18,7 @@ from langgraph.types import Overwrite
 from conversational.backends import Location
 from conversational.concurrency import in_thread
 from conversational.errors import ConversationalError, InvalidInputError, SessionOwnerError
+from conversational.graph.actions import Keeper
 from conversational.graph.admission import Admission, admit
 from conversational.graph.guard import ThreadGuard
 from conversational.graph.ids import Ids
@@ -25,6 +27,7 @@ from conversational.graph.start import Marker, Start, Thread, next_branch, start
 from conversational.graph.state import fields_of
 from conversational.graph.turn import Opening, RunningTurn, as_memory, blank_report
 from conversational.graph.turn_messages import Keyed, as_asked, earlier_than, keyed, latest_request, open_question
+from conversational.graph.watching import run_tree
 from conversational.memory.ledger import digest
 from conversational.memory.memory import Memory
 from conversational.messages import as_messages, wording
@@ -44,6 +47,8 @@ class _Node(Runnable[Any, Any]):
                 "Use with_memory or MemoryMiddleware for it."
             )
         self.memory = as_memory(memory, self._options)
+        if self._options.remember_tools:
+            run_tree()
 
     def invoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
         configurable = (config or {}).get("configurable", {})
@@ -57,13 +62,13 @@ class _Node(Runnable[Any, Any]):
             keyed(own), finished="options" not in report, options=report.get("options"),
             id=thread_id_of(configurable), keeps_marker=False,
         )  # fmt: skip
-        return self._run(input, configurable, thread)
+        return self._run(input, configurable, thread, getattr((config or {}).get("callbacks"), "parent_run_id", None))
 
     async def ainvoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
         return await in_thread(self.invoke, input, config)
 
-    def _run(self, state: Any, configurable: Mapping[str, Any], thread: Thread) -> dict[str, Any]:
-        """`thread` has the state's own messages, with the call's input merged in."""
+    def _run(self, state: Any, configurable: Mapping[str, Any], thread: Thread, run: UUID | None) -> dict[str, Any]:
+        """`thread` has the state's own messages, with the call's input merged in. `run` is this node's."""
         raise NotImplementedError
 
 
@@ -75,7 +80,7 @@ class MemoryRecall(_Node):
 
     name = "memory_recall"
 
-    def _run(self, state: Any, configurable: Mapping[str, Any], thread: Thread) -> dict[str, Any]:
+    def _run(self, state: Any, configurable: Mapping[str, Any], thread: Thread, run: UUID | None) -> dict[str, Any]:
         context, messages = None, thread.messages
         with suppress(RuntimeError, LookupError, AttributeError):  # It may be called outside a graph.
             context = get_runtime().context
@@ -101,6 +106,8 @@ class MemoryRecall(_Node):
         turn.recall()
         if options.store_unfinished:  # No node is called when a stream is closed, so this cannot wait.
             turn.store(finished=False)
+        if turn.keeps_actions:
+            run_tree().watch_graph_of(run, turn.keep)
         changes = options.changes_from(self._options)
         _hand_over(turn, changes)
         # For the store node, which may run in a later call, and takes both out again. Without `question`, a message
@@ -135,7 +142,7 @@ class MemoryStore(_Node):
 
     name = "memory_store"
 
-    def _run(self, state: Any, configurable: Mapping[str, Any], thread: Thread) -> dict[str, Any]:
+    def _run(self, state: Any, configurable: Mapping[str, Any], thread: Thread, run: UUID | None) -> dict[str, Any]:
         messages, report = thread.messages, fields_of(state).get("memory_report")
         report = dict(report) if report and "question" in report else {}
         report.pop("options", None)
@@ -154,6 +161,7 @@ class MemoryStore(_Node):
         turn = RunningTurn(self.memory, Admission(ids, options), Start(messages, question, earlier), thread)
         if handed:
             turn.opening, turn.guard = handed.opening, handed.guard
+            turn.keeper = handed.keeper or turn.keeper
         turn.report |= report
         turn.messages.observe(messages.values())
         turn.store()
@@ -167,6 +175,7 @@ class _Handed(NamedTuple):
 
     opening: Opening
     guard: ThreadGuard
+    keeper: Keeper | None
     # The keys of the question's messages, and the digests of their words.
     question: list[str]
     wordings: list[str]
@@ -184,7 +193,15 @@ _between_nodes_lock = threading.Lock()
 def _hand_over(turn: RunningTurn, changes: Mapping[str, Any]) -> None:
     question = list(turn.messages.question)
     switches = {name: changes[name] for name in ("enabled", "store") if name in changes}
-    handed = _Handed(turn.opening, turn.guard, question, turn.wordings, switches, turn.options.metadata)
+    handed = _Handed(
+        turn.opening,
+        turn.guard,
+        turn.keeper if turn.keeps_actions else None,
+        question,
+        turn.wordings,
+        switches,
+        turn.options.metadata,
+    )
     with _between_nodes_lock:
         _between_nodes[turn.ids.session_id, question[-1] if question else ""] = handed
         if len(_between_nodes) > _HANDED_OVER:

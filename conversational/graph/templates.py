@@ -25,6 +25,8 @@ _PLACES: dict[str, Callable[[Recall], list[str]]] = {
     "_mem.chat_history.relevant": lambda recall: prompt.hit_lines(recall.relevant),
     "_mem.pinned": lambda recall: [prompt.pin_line(pin) for pin in recall.pinned],
     "_mem.profile": lambda recall: prompt.profile_lines(recall.profile),
+    "_mem.actions": lambda recall: prompt.hit_lines(recall.actions),
+    "_mem.shared": lambda recall: prompt.shared_lines(recall.shared),
 }
 
 
@@ -83,8 +85,8 @@ class RecallPrompt(BaseChatPromptTemplate, AgentMiddleware):  # type: ignore[mis
 
 
 def recall_prompt(template: str) -> RecallPrompt:
-    """A system prompt that fills `{_mem.chat_history.history}`, `{_mem.chat_history.relevant}`, `{_mem.pinned}`
-    and `{_mem.profile}`.
+    """A system prompt that fills `{_mem.chat_history.history}`, `{_mem.chat_history.relevant}`, `{_mem.pinned}`,
+    `{_mem.profile}`, `{_mem.actions}` and `{_mem.shared}`.
 
     Pipe it into a model, put it in a `ChatPromptTemplate`, or list it in `create_agent(middleware=[...])`.
     Any other `{name}` is filled from the input.

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import inspect
 import logging
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from contextvars import ContextVar
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
-from uuid import uuid4
+from uuid import NAMESPACE_OID, uuid4, uuid5
 
 from langchain_core.messages import BaseMessage
 
@@ -26,6 +26,7 @@ from conversational.errors import (
     failures,
     with_frames,
 )
+from conversational.graph.actions import Keeper, Outcome, action_id, outcomes_in
 from conversational.graph.admission import Admission
 from conversational.graph.guard import ThreadGuard
 from conversational.graph.ids import Ids
@@ -33,6 +34,7 @@ from conversational.graph.injection import Injection, position_of, without_prefa
 from conversational.graph.revisions import Revisions, is_result_of_forgetting, revised
 from conversational.graph.start import Marker, Start, Thread, next_branch, unbound_marker
 from conversational.graph.turn_messages import Keyed, TurnMessages, digest_of_words, has_id, latest_request
+from conversational.graph.watching import ToolWatcher, watching
 from conversational.memory.memory import Memory
 from conversational.memory.receipts import (
     RECALL,
@@ -45,12 +47,12 @@ from conversational.memory.receipts import (
 )
 from conversational.memory.storing import REPLY_LEFT_OUT, TURN_LEFT_OUT
 from conversational.memory.vector_memory import VectorMemory
-from conversational.messages import text_of
+from conversational.messages import Action, text_of
 from conversational.options import Options, Placement
 from conversational.recall.branches import Branch
 from conversational.recall.prompt import dates_of
 from conversational.recall.trimming import trim
-from conversational.records import Recall
+from conversational.records import Pin, Recall
 
 logger = logging.getLogger("conversational")
 
@@ -72,7 +74,7 @@ def blank_report() -> dict[str, Any]:
 class Opening:
     """What storing a turn needs of its start. The nodes hand it from the first to the second."""
 
-    turn_id: str = field(default_factory=lambda: uuid4().hex)
+    turn_id: str
     branch: Branch | None = None
     # One for each call that the memory's `recall` made of the built-in one. The first is the turn's own session's.
     receipts: Sequence[RecallReceipt] = ()
@@ -98,7 +100,7 @@ class RunningTurn:
         self.messages = TurnMessages(start.question, start.earlier, replaces=replaces, resumed=start.resumes)
         self._paused = thread.marker if start.resumes else None
         self._first_marker = self._marker_at_start()
-        self.opening = Opening(branch=self._first_marker.branch if self._first_marker else None)
+        self.opening = Opening(self._new_turn_id(), self._first_marker.branch if self._first_marker else None)
         self.guard = ThreadGuard(memory, self.ids, thread, self.opening.branch.root if self.opening.branch else None)
         self._is_inside_another = running_turn() is not None
         self._asked: list[BaseMessage] = []
@@ -107,6 +109,20 @@ class RunningTurn:
         self.report = blank_report()
         # Whether the turn has asked for something to be forgotten, which storing it would say again.
         self.is_secret = False
+        self.keeper = Keeper(self.options, self._store_actions)
+        self._watcher = ToolWatcher(lambda parent: self.keep) if self.keeps_actions else None
+
+    @property
+    def keeps_actions(self) -> bool:
+        return bool(self.options.remember_tools) and self.options.enabled and self.options.store
+
+    def _new_turn_id(self) -> str:
+        """A turn that keeps actions is stored in parts, so it has the same id when it is resumed."""
+        marker, keys = self._first_marker, list(filter(has_id, self._start.question))
+        if not self.options.remember_tools or not (marker or (keys and (self._thread.id or self._thread.is_inherited))):
+            return uuid4().hex
+        place = (marker.branch.root, marker.branch.depth) if marker else self._thread.id
+        return uuid5(NAMESPACE_OID, ascii((self.ids.session_id, place, keys))).hex
 
     def _marker_at_start(self) -> Marker | None:
         last = self._thread.marker
@@ -214,6 +230,10 @@ class RunningTurn:
         ]
         if self.options.profile:
             self.report["profile"] = list(dict.fromkeys(hit.message.id for hit in recalled.profile))
+        if self.options.remember_tools or recalled.actions:
+            self.report["actions"] = [hit.message.id for hit in recalled.actions]
+        if self.options.shared:
+            self.report["shared"] = [item.key if isinstance(item, Pin) else item.message.id for item in recalled.shared]
         self.report["tokens"] = recalled.tokens if counts_tokens else 0
         self.report["errors"] = list(recalled.errors)
 
@@ -251,35 +271,61 @@ class RunningTurn:
         reply = self.messages.reply(self.options.store_tool_messages) if finished else []
         for receipt in self.opening.receipts if finished else ():
             receipt.accept_attachments()
-        request = self._store_request(reply)
+        actions, twins = self._actions_at_the_end(reply)
+        request = self._store_request(len(actions), [*self.messages.question, *self._keys_of(reply)], twins)
         # `is_secret` does not outlast an interrupt, but the tool's result does.
         is_secret = self.is_secret or self.messages.has_reply(is_result_of_forgetting)
         receipts: list[StoreReceipt] = []
         try:
-            if (question or reply) and self.options.enabled and self.options.store and not is_secret:
+            if (actions or question or reply) and self.options.enabled and self.options.store and not is_secret:
                 with STORE.asking(request) as receipts:
-                    self._add(question + reply)
+                    self._add([*actions, *question, *reply])
         finally:
             self._conclude(request, receipts)
 
-    def _store_request(self, reply: Sequence[BaseMessage]) -> StoreRequest:
-        thread_ids = []
-        if self._thread.id or self._thread.is_inherited:
-            # An answer that was made from a tool's result stands for that.
-            last = next(reversed(self.messages.reply_keys), "")
-            keys = [*self.messages.question, *(message.id or last for message in reply)]
-            thread_ids = [key if has_id(key) else "" for key in keys]
+    def keep(self, outcome: Outcome) -> None:
+        """Store a tool call that has just ended, whatever becomes of the turn."""
+        if not self.is_secret:
+            self.keeper.keep(outcome, self.opening.turn_id)
+
+    def _store_actions(self, actions: list[Action], supersedes: Collection[str]) -> str | None:
+        try:
+            with STORE.asking(self._store_request(len(actions), [], supersedes)) as receipts:
+                turn_id = self._send(actions)
+        except Exception as error:  # A user's backend or service can raise anything.
+            logger.warning("An action was not stored, and is tried again with its turn. %s", with_frames(error))
+            return None
+        for receipt in receipts:
+            self.guard.note_stored(receipt.session_id, receipt.user_id)
+        return turn_id or self.opening.turn_id
+
+    def _actions_at_the_end(self, reply: Sequence[BaseMessage]) -> tuple[list[Action], list[str]]:
+        """Those that are still to be stored; and the ids of those whose messages the reply has whole."""
+        if not self.keeps_actions:
+            return [], []
+        twins = [action_id(outcome, self.opening.turn_id) for outcome in outcomes_in(reply)]
+        remaining = self.keeper.remaining(self.messages.replies, self.opening.turn_id)
+        return [action for action in remaining if action.id not in twins], twins
+
+    def _keys_of(self, reply: Sequence[BaseMessage]) -> list[str]:
+        """An answer that was made from a tool's result stands for that."""
+        last = next(reversed(self.messages.reply_keys), "")
+        return [message.id or last for message in reply]
+
+    def _store_request(self, actions: int, keys: list[str], supersedes: Collection[str]) -> StoreRequest:
+        """For so many actions, and then the messages of these keys. In a thread, an action stands for its question."""
+        keys = [next(reversed(self.messages.question), "")] * actions + keys
+        has_thread = self._thread.id or self._thread.is_inherited
+        thread_ids = [key if has_id(key) else "" for key in keys] if has_thread else []
         turn_id, branch, receipts = self.opening.turn_id, self.opening.branch, self.opening.receipts
-        return StoreRequest(turn_id, branch, self.options.metadata, thread_ids, receipts, self.guard.sight())
+        is_private = bool(self.options.shared) and not self.ids.user_id
+        return StoreRequest(
+            turn_id, branch, self.options.metadata, thread_ids, receipts, self.guard.sight(), supersedes, is_private
+        )
 
     def _add(self, messages: list[BaseMessage]) -> None:
-        arguments: dict[str, Any] = {"session_id": self.ids.session_id, "user_id": self.ids.user_id}
-        if self.options.metadata and "metadata" in inspect.signature(self.memory.add).parameters:
-            arguments["metadata"] = self.options.metadata
         try:
-            if self.guard.is_forgotten:
-                raise StorageError(TURN_LEFT_OUT)
-            stored = self.memory.add(messages, **arguments)
+            turn_id = self._send(messages)
         except SessionOwnerError:
             raise
         except Exception as error:  # A user's backend or service can raise anything.
@@ -288,8 +334,17 @@ class RunningTurn:
             logger.warning("The turn was not stored. %s", with_frames(error))
             self.report["errors"] = [*self.report["errors"], describe(error)]
             return
-        turn_id = getattr(stored, "id", None)
-        self.report |= {"stored": True, "turn_id": None if turn_id is None else str(turn_id)}
+        self.report |= {"stored": True, "turn_id": turn_id}
+
+    def _send(self, messages: Sequence[BaseMessage]) -> str | None:
+        """Returns the id that the memory gives the turn."""
+        arguments: dict[str, Any] = {"session_id": self.ids.session_id, "user_id": self.ids.user_id}
+        if self.options.metadata and "metadata" in inspect.signature(self.memory.add).parameters:
+            arguments["metadata"] = self.options.metadata
+        if self.guard.is_forgotten:
+            raise StorageError(TURN_LEFT_OUT)
+        turn_id = getattr(self.memory.add(list(messages), **arguments), "id", None)
+        return None if turn_id is None else str(turn_id)
 
     def _conclude(self, request: StoreRequest, receipts: Sequence[StoreReceipt]) -> None:
         """The thread keeps a reply that the memory would not. If it may repeat what was erased, it is withdrawn."""
@@ -310,7 +365,8 @@ class RunningTurn:
         """Make this the turn that `current_recall` and the memory tools see."""
         token = _running.set(self if self.options.enabled else running_turn())
         try:
-            yield
+            with watching(self._watcher) if self._watcher else nullcontext():
+                yield
         finally:
             with suppress(ValueError):  # An abandoned async generator is closed in another context.
                 _running.reset(token)

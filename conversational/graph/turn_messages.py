@@ -145,6 +145,11 @@ class TurnMessages:
         with self._lock:
             return list(self._replies)
 
+    @property
+    def replies(self) -> list[BaseMessage]:
+        with self._lock:
+            return list(self._replies.values())
+
     def has_reply(self, is_wanted: Callable[[BaseMessage], bool]) -> bool:
         with self._lock:
             return any(map(is_wanted, self._replies.values()))
@@ -193,7 +198,7 @@ class TurnMessages:
         answer = _final_answer(replies)
         if calls_of(replies[-1]):
             replies.pop()
-        steps = [m for m in replies if (calls_of(m) or isinstance(m, ToolMessage)) and not _is_handoff(m)]
+        steps = [m for m in replies if (calls_of(m) or isinstance(m, ToolMessage)) and not is_handoff(m)]
         if with_tools:
             steps = [message for message in whole_pairs(steps) if not _is_answer(message)]
             steps = list(map(without_quotations, steps))
@@ -204,7 +209,7 @@ class TurnMessages:
 
 def _final_answer(replies: Sequence[BaseMessage]) -> BaseMessage | None:
     last = replies[-1]
-    if isinstance(last, ToolMessage) and not _is_handoff(last):
+    if isinstance(last, ToolMessage) and not is_handoff(last):
         return AIMessage(text_of(last))  # A tool that returns directly, or structured output.
     if isinstance(last, AIMessage) and last.tool_calls:
         answers = [_answer_in(call["name"], call["args"]) for call in last.tool_calls]
@@ -221,14 +226,18 @@ def _answer_in(tool: str, arguments: Mapping[str, Any]) -> str:
     for name in _ANSWER_ARGUMENTS:
         if isinstance(text := arguments.get(name), str):
             return text
-    return json.dumps(arguments, ensure_ascii=False, default=str) if arguments and _ANSWERING_TOOL.search(tool) else ""
+    return json.dumps(arguments, ensure_ascii=False, default=str) if arguments and is_answering_tool(tool) else ""
+
+
+def is_answering_tool(name: str) -> bool:
+    return _ANSWERING_TOOL.search(name) is not None
 
 
 def _as_speech(message: BaseMessage) -> AIMessage:
     return AIMessage(text_of(message), id=message.id, name=message.name)
 
 
-def _is_handoff(message: BaseMessage) -> bool:
+def is_handoff(message: BaseMessage) -> bool:
     return any(mark in message.response_metadata for mark in _HANDOFF_MARKS)
 
 

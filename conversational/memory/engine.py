@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
 
@@ -41,16 +41,17 @@ class Engine:
         index: Index | None = None,
         related_cosine: float | None = None,
         transient: bool = False,
+        redact: Callable[[str], str] = str,
     ) -> None:
         load_models()
         self.shelf = Shelf(log, max(cache_bytes, _LEAST_SHELF_BYTES))
-        self.embedding = Embedding(self.shelf, embedder, index, related_cosine, transient) if embedder else None
+        self.embedding = Embedding(self.shelf, embedder, index, related_cosine, transient, redact) if embedder else None
         self.deriver = Deriver(self.shelf, self.embedding, self._catch_up)
         self.scopes = ScopeCache(cache_bytes, self._new_scope)
 
-    def search(self, key: ScopeKey, request: Request, *, for_turn: bool) -> Search:
+    def search(self, key: ScopeKey, request: Request, *, for_turn: bool, beside: Search | None = None) -> Search:
         """It begins to embed the query, and returns at once."""
-        return Search(self, key, request, for_turn=for_turn)
+        return Search(self, key, request, for_turn=for_turn, beside=beside)
 
     @contextmanager
     def open(self, key: ScopeKey) -> Iterator[Scope]:

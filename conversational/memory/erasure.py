@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from enum import Enum
 from functools import partial
 from typing import NamedTuple
 
 from conversational.backends.base import Backend
-from conversational.backends.store import Store
+from conversational.backends.store import Store, places_of
 from conversational.errors import InvalidInputError
 from conversational.inputs import UNSET, as_timestamp, filter_id
 from conversational.memory.ledger import Erasure, Ledger, digest, id_in_thread
@@ -18,7 +19,15 @@ from conversational.messages import annotations_of
 from conversational.metadata import Where, as_where, matches
 from conversational.records import Record
 
+EXPIRY_BATCH = 500
+
 _SPARE_RECORDS = 16
+
+
+class Cause(Enum):
+    """Why something goes: a caller asked, it passed `max_age`, or it makes room for something else."""
+
+    ASKED, AGE, ROOM = range(3)
 
 
 class Selection(NamedTuple):
@@ -28,6 +37,8 @@ class Selection(NamedTuple):
     owner: str | None
     records: Sequence[Record]
     whole: bool = False
+    # Whether its pins go if no message is left.
+    with_pins: bool = False
 
 
 @dataclass(frozen=True)
@@ -82,7 +93,8 @@ class Filter:
             read = log.find(session.session_id, [self.message_id]) if self.message_id else log.read(session.session_id)
             records = [record for record in read if self._covers(record)]
             if records or self.takes_whole_sessions:
-                selected.append(Selection(session.session_id, session.user_id, records, self.takes_whole_sessions))
+                is_whole, is_by_time = self.takes_whole_sessions, self.before is not None
+                selected.append(Selection(session.session_id, session.user_id, records, is_whole, is_by_time))
         return selected
 
     def _covers(self, record: Record) -> bool:
@@ -153,7 +165,27 @@ class Eraser:
                 break
             spare = min(limit, 8 * spare)
         if oldest:
-            self._erase(user_id, session_id, lambda: [Selection(session_id, user_id, oldest)], is_asked=False)
+            self.discard(user_id, oldest)
+
+    def discard(self, user_id: str | None, records: Sequence[Record]) -> None:
+        """Erase some of one session's records that nobody asked to be forgotten, so threads go on showing them."""
+        session_id = records[0].session_id
+        self._erase(user_id, session_id, lambda: [Selection(session_id, user_id, records)], cause=Cause.ROOM)
+
+    def expire(self, before: float, session_id: str | None = None) -> int:
+        """Erase a batch of what is older, and return how much was found. A session goes with its last message."""
+        log = self._log
+
+        def select(name: str, seqs: Collection[int]) -> list[Selection]:
+            summary, records = log.summary(name), log.fetch({name: seqs})
+            if not summary or not records:
+                return []
+            return [Selection(name, summary.user_id, records, whole=len(records) == summary.messages)]
+
+        found = log.older(before, EXPIRY_BATCH, session_id)
+        for name, seqs in places_of(found).items():
+            self._erase(log.owner_of(name), name, partial(select, name, seqs), cause=Cause.AGE)
+        return len(found)
 
     def replace(
         self, session_id: str, user_id: str | None, message_id: str, edit: Callable[[Record], Record]
@@ -180,31 +212,34 @@ class Eraser:
         select: Callable[[], list[Selection]],
         *,
         pins: bool = False,
-        is_asked: bool = True,
+        cause: Cause = Cause.ASKED,
     ) -> int:
-        """What `max_messages` trims was not asked to be forgotten, so threads go on showing it."""
         log, count, had_notes = self._log, 0, False
         receipts = []
         with log.transaction(user_id, session_id):
             if selected := select():
                 seqs = {selection.session_id: [record.seq for record in selection.records] for selection in selected}
                 had_notes = erase_notes(log, user_id, seqs)
-                receipts = [self._enter(selection) for selection in selected if is_asked]
+                receipts = [self._enter(selection, cause) for selection in selected if cause is not Cause.ROOM]
                 count = log.delete(
                     {item.session_id: None if item.whole else seqs[item.session_id] for item in selected}
                 )
+                for item in selected:
+                    if item.with_pins and (left := log.summary(item.session_id)) and not left.messages:
+                        for pin in log.pins(session_id=item.session_id):
+                            log.set_pin(pin.key, None, session_id=item.session_id)
             if pins and user_id:
                 log.delete_pins(user_id)
-        for receipt in receipts:
+        for receipt in receipts if cause is Cause.ASKED else ():
             ERASE.give(receipt)
         self._let_go(selected, had_notes)
         return count
 
-    def _enter(self, selection: Selection) -> ErasureReceipt:
+    def _enter(self, selection: Selection, cause: Cause = Cause.ASKED) -> ErasureReceipt:
         ledger, records = Ledger(self._log), selection.records
         digests = {digest(name) for record in records for name in (record.id, id_in_thread(record))}
         if ledger.may_have_threads(selection.session_id, records):
-            ledger.record(selection.session_id, Erasure(digests, selection.whole))
+            ledger.record(selection.session_id, Erasure(digests, selection.whole, is_expiry=cause is Cause.AGE))
         roots = {record.branch.partition(":")[0] for record in records if record.branch}
         return ErasureReceipt(selection.session_id, selection.whole, digests, roots)
 

@@ -9,15 +9,18 @@ from itertools import chain, zip_longest
 
 from conversational.memory.masks import Masks
 from conversational.memory.notes.profile import NotesInView
+from conversational.memory.receipts import Shown
 from conversational.memory.scope import Scope
 from conversational.memory.searching import Limits, Request
 from conversational.recall import episodes
+from conversational.recall.actions import Actions
 from conversational.recall.budget import Retrieved
 from conversational.recall.hits import Choice, HitChooser, too_low
 from conversational.recall.items import USER
 from conversational.recall.profile import choose_profile
-from conversational.recall.quotes import NEXT_TO_A_MATCH, Quote, as_hits, rows_of
+from conversational.recall.quotes import NEXT_TO_A_MATCH, Quote, Quoter, rows_of
 from conversational.recall.rank import Asked, Ranking
+from conversational.recall.secrets import Masker
 from conversational.records import FROM_THAT_TIME, LAST_SESSION, Dropped, Hit, Hits, Record
 
 _LAST_SESSION_MESSAGES, _SPREAD = 6, 16
@@ -43,35 +46,47 @@ class Finding:
         choice, any_will_do = self._choose(), not self.request.min_similarity
         repeats = [quote for quote in choice.repeats if quote.reason != NEXT_TO_A_MATCH or any_will_do]
         quotes = [*choice.hits, *repeats][: self.request.limit]
-        return Hits(self._hits(quotes, self.scope.records(set(rows_of(quotes)))))
+        return Hits(self._quoter(self.scope.records(set(rows_of(quotes)))).hits(quotes, are_matches=True))
+
+    def for_sharing(self) -> list[Hit]:
+        """Only what bears on the query. What a team said last, or last week, is not what the user asks about."""
+        quotes = self._chooser.related(self.request.limit, self.request.min_similarity).hits if self._wants_hits else []
+        return self._quoter(self.scope.records(set(rows_of(quotes)))).hits(quotes, are_matches=True)
 
     def for_turn(self) -> Retrieved:
-        wants_hits = self.request.limit and self.ranking.query.text and not self.ranking.query.is_only_polite
-        choice = self._choose() if wants_hits else Choice([], [], [])
+        choice = self._choose() if self._wants_hits else Choice([], [], [])
+        actions, latest = Actions(self.ranking, self.masks.hidden), list[Quote]()
+        if self.ranking.catalog.layout.has_actions:
+            latest = actions.latest(self.limits.supplied.session_id, only_kept=not self.request.wants_actions)
         tokens, notes = self.request.profile_tokens, None
         groups, episode = list[list[Quote]](), list[Quote]()
         if tokens:
             notes = NotesInView.of(self.scope, self.masks.excluded, self.ranking, self.asked)
-            groups = choose_profile(self.ranking, tokens, choice.hits, notes.spoken_for() if notes else None)
+            groups = choose_profile(self.ranking, tokens, choice.hits, actions, notes.spoken_for() if notes else None)
             episode = self._episode()
         left_out = [quote.row for quote in (*choice.repeats, *choice.misses)]
-        records = self.scope.records({*rows_of(chain(choice.hits, episode, *groups)), *left_out})
+        records = self.scope.records({*rows_of(chain(choice.hits, latest, episode, *groups)), *left_out})
 
         reasons = [(quote, "adds nothing new") for quote in choice.repeats]
         reasons += [(quote, too_low(quote.similarity)) for quote in choice.misses]
         dropped = [Dropped(r.id, reason, r.text[:200]) for quote, reason in reasons if (r := records.get(quote.row))]
-        statements = (self._hits(group, records) for group in groups)
-        retrieved = Retrieved(self._hits(choice.hits, records), dropped, statements, self._hits(episode, records))
+        quoter = self._quoter(records)
+        hits, statements = quoter.hits(choice.hits, are_matches=True), map(quoter.hits, groups)
+        as_hit = {hit._seq: hit for hit in hits}  # Which may show a credential that was asked for.
+        latest_hits = [as_hit.get(hit._seq, hit) for hit in quoter.hits(latest)]
+        retrieved = Retrieved(hits, dropped, statements, quoter.hits(episode), actions=latest_hits)
         if notes:
             self._add_notes(retrieved, notes, episode)
         return retrieved
 
-    def wordings(self, hits: Iterable[Hit]) -> dict[tuple[str, int], int]:
-        """By their places, the hashes of the messages that these hits quote, or that their notes were made from."""
+    def sources(self, hits: Iterable[Hit]) -> dict[tuple[str, int], Shown]:
+        """By their places, the messages that these hits quote, or that their notes were made from."""
         catalog, seqs = self.ranking.catalog, set[int]()
         for hit in hits:
             seqs.update([hit._seq, hit.partner._seq if hit.partner else 0], (seq for _, seq in hit._sources))
-        return {catalog.place_of(row): int(catalog.messages["wording"][row]) for row in catalog.rows_of(seqs).tolist()}
+        rows = catalog.rows_of(seqs)
+        shown = map(Shown, catalog.messages["wording"][rows].tolist(), catalog.messages["at"][rows].tolist())
+        return dict(zip(map(catalog.place_of, rows.tolist()), shown, strict=True))
 
     def explain(self, record: Record) -> str | None:
         """Why a message is not a hit, if the ranking or a filter is the cause."""
@@ -87,6 +102,10 @@ class Finding:
         return HitChooser(self.ranking, self.masks.hidden, self.masks.in_view)
 
     @property
+    def _wants_hits(self) -> bool:
+        return bool(self.request.limit and self.ranking.query.text) and not self.ranking.query.is_only_polite
+
+    @property
     def _resumes(self) -> bool:
         """In mid-sitting, a bare "continue" is about the last reply."""
         query = self.ranking.query
@@ -95,8 +114,8 @@ class Finding:
     def _choose(self) -> Choice:
         return self._chooser.choose(self.request.limit, self.request.min_similarity, resumes=self._resumes)
 
-    def _hits(self, quotes: Iterable[Quote], records: Mapping[int, Record]) -> list[Hit]:
-        return as_hits(quotes, records, self.ranking.query.clock)
+    def _quoter(self, records: Mapping[int, Record]) -> Quoter:
+        return Quoter(records, self.ranking.query.clock, Masker(self.ranking.catalog, self.ranking.query))
 
     def _episode(self) -> list[Quote]:
         """More of the time that is asked about; or for a new session, the end of the last one."""

@@ -66,6 +66,8 @@ class Erasure(NamedTuple):
     is_whole: bool = False
     # Whether nobody asked for these to go, and they are withdrawn because they may repeat what did.
     is_echo: bool = False
+    # Whether they have passed `max_age`. That spoils no turn that is running.
+    is_expiry: bool = False
 
 
 class History:
@@ -80,11 +82,12 @@ class History:
     def count(self) -> int:
         return len(self._asked)
 
-    def since(self, count: int) -> Erasure | None:
-        """What was asked for after the first `count`, as one."""
-        if not (later := self._asked[count:]):
+    def since(self, count: int, *, is_expiry: bool = False) -> Erasure | None:
+        """What was asked for after the first `count`, or else what has expired, as one."""
+        if not (later := [erasure for erasure in self._asked[count:] if erasure.is_expiry == is_expiry]):
             return None
-        return Erasure({item for erasure in later for item in erasure.digests}, any(item.is_whole for item in later))
+        digests = {item for erasure in later for item in erasure.digests}
+        return Erasure(digests, any(item.is_whole for item in later), is_expiry=is_expiry)
 
 
 class Loss(Enum):

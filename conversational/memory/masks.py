@@ -11,7 +11,7 @@ from conversational.memory.searching import Limits
 from conversational.recall.branches import Branch, Lineage
 from conversational.recall.catalog import Catalog
 from conversational.recall.columns import Mask
-from conversational.recall.items import USER, tag_of, thread_of
+from conversational.recall.items import KEPT, PRIVATE_TAG, USER, hash_of, tag_of
 from conversational.records import Record
 
 
@@ -31,6 +31,8 @@ def masks_of(catalog: Catalog, limits: Limits) -> Masks:
     for key, choices in (limits.bounds.where or {}).items():
         tagged = np.isin(catalog.tags["tag"], np.array([tag_of(key, choice) for choice in choices], np.uint64))
         excluded |= ~np.isin(messages["seq"], catalog.tags["seq"][tagged])
+    if limits.is_shared:
+        excluded |= np.isin(messages["seq"], catalog.tags["seq"][catalog.tags["tag"] == tag_of(PRIVATE_TAG, True)])
     if limits.bounds.after is not None:
         excluded |= messages["at"] < limits.bounds.after
     if limits.bounds.before is not None:
@@ -45,7 +47,7 @@ def abandoned(catalog: Catalog, session_id: str, running: Branch | None) -> Mask
     messages, mask = catalog.messages, np.zeros(len(catalog), bool)
     forked = catalog.layout.forked_sessions
     if running:
-        is_ahead = (messages["depth"] >= running.depth) & (messages["thread"] == thread_of(running.root))
+        is_ahead = (messages["depth"] >= running.depth) & (messages["thread"] == hash_of(running.root))
         if catalog.session_numbers.get(session_id) in forked or is_ahead.any():
             forked = forked - {catalog.session_numbers.get(session_id)}
             mask[catalog.rows_of(_lineage(catalog, session_id).abandoned(session_id, running))] = True
@@ -80,7 +82,11 @@ def _in_view(catalog: Catalog, limits: Limits) -> Mask:
             for pair in zip(messages["at"][alike].tolist(), messages["wording"][alike].tolist(), strict=True)
         ]
     if supplied.wordings:
-        in_view |= np.isin(messages["wording"], np.array([wording_of(*pair) for pair in supplied.wordings], np.uint64))
+        wordings = np.array([wording_of(*pair) for pair in supplied.wordings], np.uint64)
+        in_view |= np.isin(messages["wording"], wordings) & ~catalog.layout.is_action[:-1]  # Many say only "OK".
+    if supplied.results and catalog.layout.has_actions:
+        is_kept = (messages["role"] == KEPT) & catalog.in_session(supplied.session_id)
+        in_view |= is_kept & np.isin(messages["answers"], [hash_of(name) for name in supplied.results])
     # Earlier messages match by id, as they may be in other words before redaction. A question also needs equal text.
     if supplied.earlier_ids:
         ids = np.array([number_for(name) for name in supplied.earlier_ids], np.uint64)

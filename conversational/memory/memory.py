@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import logging
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
-from datetime import date, datetime
+from datetime import date, datetime, timedelta
 from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 from uuid import UUID
@@ -22,19 +23,24 @@ from conversational.clock import at_offset
 from conversational.concurrency import in_thread, off_loop
 from conversational.errors import InvalidInputError, StorageError, with_frames
 from conversational.inputs import UNSET, as_count, as_id, as_timestamp, filter_id, offset_of, optional_id
-from conversational.memory import browsing, pinning, recalling, storing, transfer
+from conversational.memory import browsing, pinning, storing, transfer
 from conversational.memory.erasure import Eraser, Filter, Selection
+from conversational.memory.expiry import Expiry
 from conversational.memory.keys import ScopeKey
 from conversational.memory.ledger import Ledger
 from conversational.memory.notes.transcript import Transcript
+from conversational.memory.policy import Policy
 from conversational.memory.progress import Progress
-from conversational.memory.receipts import STORE, StoreRequest
+from conversational.memory.recalling import Recaller
+from conversational.memory.receipts import RECALL, STORE, RecallRequest, StoreRequest
 from conversational.memory.windows import Attachments
-from conversational.messages import Annotations, as_messages, legible, readable, to_message, to_record, with_text
+from conversational.memory.worker import CLOSE_SECONDS
+from conversational.messages import Annotations, as_messages, readable, to_message, to_record, with_text
 from conversational.metadata import as_metadata
 from conversational.options import Options
-from conversational.records import UNREADABLE, Hit, Note, Notes, Recall, Record, Session, Turn
+from conversational.records import Hit, Note, Notes, Recall, Record, Session, Turn
 from conversational.textfiles import File
+from conversational.transcripts.dump_format import write_dump
 
 if TYPE_CHECKING:
     from langchain_core.retrievers import BaseRetriever
@@ -62,13 +68,27 @@ class Memory:
     _engine: Engine | None = None
     _finds_hits = False
     _note_taker: NoteTaker | None = None
+    _policy = Policy()
+    _expiry: Expiry | None = None
 
-    def __init__(self, location: Location = None, *, max_messages: int | None = None, cache_mb: int = 256) -> None:
-        self._max_messages = None if max_messages is None else as_count(max_messages, "max_messages", least=1)
+    def __init__(
+        self,
+        location: Location = None,
+        *,
+        max_messages: int | None = None,
+        cache_mb: int = 256,
+        max_age: timedelta | float | None = None,
+        redact: bool | Callable[[str], str] = False,
+    ) -> None:
+        self._policy = Policy.parse(max_messages, max_age, redact)
         self._cache_bytes = as_count(cache_mb, "cache_mb") << 20
         backend = off_loop(partial(open_backend, location))
         self._mirror, self._attachments = Mirror(backend, self._cache_bytes), Attachments()
         self._backend = backend if isinstance(backend, Store) else Adapter(backend, self._mirror)
+        # The scopes in which this memory has set a pin that lapses.
+        self._lapsing: set[tuple[str | None, str | None]] = set()
+        if self._policy.max_age:
+            self._expiry = Expiry(self._backend, self._policy, self._let_go)
 
     def add(
         self,
@@ -85,14 +105,20 @@ class Memory:
         request = STORE.request()
         turn = request or StoreRequest()
         annotations = Annotations(offset_of(at), as_metadata(turn.metadata if metadata is None else metadata))
+        annotations = annotations._replace(is_private=turn.is_private)
         turn_id, branch = turn.turn_id, str(turn.branch or "")
         records = [to_record(message, session, turn_id, when, branch, annotations) for message in as_messages(messages)]
         if not records:
             raise InvalidInputError("messages is empty. Pass at least one message.")
+        if redactor := self._policy.redactor:
+            records = redactor.records(records, self._log.ends(session, 1, latest=True))
+        self._expire([session])
         if request:
             stored = storing.append_turn(self._log, user, records, request)
         else:
             stored = storing.append(self._log, user, records)
+        if turn.supersedes and (superseded := self._log.find(session, turn.supersedes)):
+            self._eraser.discard(user, superseded)
         self._after_storing(stored, user)
         if not stored:
             earlier = self._log.find(session, [records[-1].id])
@@ -108,15 +134,15 @@ class Memory:
         messages, explain = as_messages(options.pop("messages", ())), options.pop("explain", None)
         chosen = Options.parse(options)
         session, user = as_id(session_id, "session_id"), optional_id(user_id, "user_id")
+        chosen.check_user(user)
         if not chosen.enabled:
             return Recall()
         if not self._finds_hits:
             chosen = replace(chosen, long_term_messages=0)
-        engine = self._started_engine() if self._finds_hits or chosen.profile_tokens else None
-        return recalling.recall(
-            self._log, engine, self._attachments, query, session, user, messages, chosen,
-            explain=optional_id(explain, "explain"), is_trimmed=self._max_messages is not None,
-        )  # fmt: skip
+        engine = self._started_engine() if self._finds_hits or chosen.profile_tokens or chosen.remember_tools else None
+        turn = RECALL.request() or RecallRequest()
+        recaller = Recaller(self._log, self._policy, engine, self._attachments, session, user, chosen, turn)
+        return recaller.recall(query, messages, optional_id(explain, "explain"))
 
     def search(
         self,
@@ -155,7 +181,10 @@ class Memory:
     ) -> list[Hit]:
         """A session's messages, or all of a user's, newest first. `after` is included, and `before` is not."""
         session, user = self._ids(session_id, user_id)
-        bounds, page = browsing.Bounds.parse(after, before, where), browsing.page(limit, offset)
+        bounds, page = (
+            browsing.Bounds.parse(after, before, where).since(self._policy.oldest()),
+            browsing.page(limit, offset),
+        )
         if session and user and self._log.owner_of(session) != user:
             return []
         return browsing.browse(self._log, ScopeKey(session, None if session else user), bounds, page)
@@ -163,25 +192,30 @@ class Memory:
     def notes(self, *, session_id: Id | None = None, user_id: Id | None = None, replaced: bool = False) -> list[Note]:
         """The current notes of a user, or those made from one session, oldest first. `replaced` adds outdated facts."""
         session, user = self._ids(session_id, user_id)
+        self._expire_if_possible(None)
         key = ScopeKey.widest(session, self._log.owner_of(session) if session else user)
         transcript = Transcript(self._log, self._mirror, key)
         notes = transcript.notebook.listed(transcript.abandoned, replaced=replaced)
         return Notes(note for note in notes if session in (None, note.sources[0].session_id))
 
     def history(self, session_id: Id, limit: int | None = None) -> list[BaseMessage]:
-        """The session's messages in the order in which they were stored; with `limit`, only the latest."""
-        session = as_id(session_id, "session_id")
+        """The session's messages, without its kept actions, in the order of storing; with `limit`, only the latest."""
         count = None if limit is None else as_count(limit, "limit")
-        records = self._log.read(session) if count is None else self._log.ends(session, min(count, 2**62), latest=True)
-        return [to_message(record) for record in legible(records) if record.role != UNREADABLE]
+        return browsing.history(self._log, self._policy, as_id(session_id, "session_id"), count)
 
     def count(self, session_id: Id) -> int:
-        return sum(session.messages for session in self._log.sessions(session_id=as_id(session_id, "session_id")))
+        self._expire_if_possible(session := as_id(session_id, "session_id"))
+        return sum(summary.messages for summary in self._log.sessions(session_id=session))
 
     def sessions(self, user_id: Id | None = None) -> list[Session]:
         """The sessions that have messages, most recently updated first."""
-        found = self._log.sessions(user_id=optional_id(user_id, "user_id"))
-        return sorted((s for s in found if s.messages), key=lambda s: (s.updated_at, s.last_seq), reverse=True)
+        self._expire_if_possible(None)
+        found, oldest = self._log.sessions(user_id=optional_id(user_id, "user_id")), self._policy.oldest()
+        return sorted(
+            (s for s in found if s.messages and s.updated_at.timestamp() >= oldest),
+            key=lambda s: (s.updated_at, s.last_seq),
+            reverse=True,
+        )
 
     def forget(
         self,
@@ -218,22 +252,32 @@ class Memory:
                 "text must be a string that is not empty. Use forget(message_id=...) to remove one."
             )
         session, user = as_id(session_id, "session_id"), optional_id(user_id, "user_id")
+        self._expire([session])
+        text = self._policy.redacted(text)
         edited = self._eraser.replace(session, user, as_id(message_id, "message_id"), partial(with_text, text=text))
         self._derive([edited], user or self._log.owner_of(session))
 
     def copy_session(self, source: Id, target: Id) -> int:
         """Fork a session, with its pins and its owner, into a new one. Returns the number of messages."""
+        self._expire([as_id(source, "source"), as_id(target, "target")])
         originals, copies = transfer.copy(self._log, as_id(source, "source"), as_id(target, "target"))
         if self._engine:
             self._engine.copied(originals, copies)
         return len(copies)
 
-    def pin(self, key: str, text: str, *, session_id: Id | None = None, user_id: Id | None = None) -> None:
-        """Give every turn of a session, or of all a user's sessions, a fact. The same key replaces.
+    def pin(
+        self, key: str, text: str, *, session_id: Id | None = None, user_id: Id | None = None, until: Time | None = None
+    ) -> None:
+        """Give every turn of a session, or of all a user's sessions, a fact, `until` a time. The same key replaces.
 
         With both ids, the pin is the session's, and the session must be that user's or nobody's yet.
         """
-        pinning.pin(self._log, as_id(key, "key"), pinning.as_text(text), *self._ids(session_id, user_id))
+        key, text, (session, user) = as_id(key, "key"), pinning.as_text(text), self._ids(session_id, user_id)
+        lapses_at = None if until is None else as_timestamp(until, "until")
+        self._expire(filter(None, [session]))
+        pinning.pin(self._log, key, self._policy.redacted_value(key, text), session, user, lapses_at)
+        if until is not None:
+            self._lapsing.add((session, user))
 
     def unpin(self, key: str, *, session_id: Id | None = None, user_id: Id | None = None) -> bool:
         """Erase a pin that `pin` set with the same ids, and return whether there was one."""
@@ -241,11 +285,14 @@ class Memory:
 
     def pins(self, *, session_id: Id | None = None, user_id: Id | None = None) -> dict[str, str]:
         """Pinned texts by key. With both ids, what a turn gets: the user's pins, overridden by the session's."""
-        return {pin.key: pin.text for pin in pinning.pins_for(self._log, *self._ids(session_id, user_id))}
+        pins = pinning.pins_for(self._log, *self._ids(session_id, user_id), self._policy.oldest())
+        return {pin.key: pin.text for pin in pins}
 
     def dump(self, path: File, *, session_id: Id = UNSET, user_id: Id = UNSET) -> int:
         """Write lossless JSON Lines to a path or an open file, of everything unless filtered. Counts the messages."""
-        return transfer.dump(self._log, path, filter_id(session_id, "session_id"), filter_id(user_id, "user_id"))
+        session, user = filter_id(session_id, "session_id"), filter_id(user_id, "user_id")
+        self._expire_if_possible(session)
+        return write_dump(path, transfer.entries_of(self._log, self._policy, session, user))
 
     def load(
         self, path: File, *, session_id: Id | None = None, user_id: Id | None = None, progress: Progress | None = None
@@ -262,9 +309,19 @@ class Memory:
         return self._engine.reindex(progress) if self._engine else 0
 
     def flush(self) -> bool:
-        """Wait for pending embeddings and notes. False means that a model is failing; its work is retried later."""
+        """Erase what has expired, and wait for embeddings and notes. False means that some of it is failing."""
         if self._backend is None:
             return True
+        try:
+            for scope in list(self._lapsing):
+                pinning.erase_lapsed(self._backend, *scope)
+            if self._expiry:
+                self._expiry.erase()
+            if self._expiry or self._lapsing:
+                self._backend.scrub()
+        except StorageError as error:
+            logger.warning("What has expired is hidden, but could not be erased yet. %s", with_frames(error))
+            return False
         has_vectors = not self._engine or self._engine.deriver.flush()
         return (not self._note_taker or self._note_taker.flush()) and has_vectors
 
@@ -273,6 +330,8 @@ class Memory:
         if self._backend is not None:
             backend, self._backend = self._backend, None
             try:
+                if self._expiry:
+                    self._expiry.worker.stop(CLOSE_SECONDS)
                 if self._note_taker:
                     self._note_taker.close()
                 if self._engine:
@@ -342,6 +401,17 @@ class Memory:
         if self._engine:
             self._engine.check()
 
+    def _expire(self, session_ids: Iterable[str]) -> None:
+        for session_id in session_ids if self._expiry else ():
+            assert self._expiry is not None
+            self._expiry.erase(session_id)
+
+    def _expire_if_possible(self, session_id: str | None) -> None:
+        """For a read, of one session or of all, which must also work on storage that cannot be written."""
+        if self._expiry:
+            with suppress(StorageError):
+                self._expiry.erase(session_id)
+
     def _started_engine(self) -> Engine:
         if self._engine is None:
             from conversational.memory.engine import Engine
@@ -373,7 +443,7 @@ class Memory:
             return stored
 
         ids = optional_id(session_id, "session_id"), optional_id(user_id, "user_id")
-        count = transfer.load(self._log, files, *ids, append, self._max_messages, progress)
+        count = transfer.load(self._log, files, *ids, append, self._policy, progress)
         if self._engine:
             self._engine.deriver.flush()
         return count
@@ -382,9 +452,11 @@ class Memory:
         self._derive(stored, user)
         if self._note_taker and stored and not imported:
             self._note_taker.stored(stored, user)
-        if self._max_messages is not None and stored:
+        if self._expiry and stored:
+            self._expiry.stored(stored)
+        if self._policy.max_messages is not None and stored:
             try:
-                self._eraser.trim(stored[0].session_id, user, self._max_messages)
+                self._eraser.trim(stored[0].session_id, user, self._policy.max_messages)
             except StorageError as error:
                 logger.warning("The turn is stored, but older ones were not yet trimmed. %s", with_frames(error))
 

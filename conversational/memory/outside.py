@@ -20,7 +20,7 @@ _HIDDEN_IN_AN_INDEX = 1000
 
 
 def passage_vectors(analysis: Analysis) -> Vectors:
-    return analysis.matrix()[: len(analysis.spans(Flag.PASSAGE))].astype(np.float32)
+    return analysis.matrix()[: len(analysis.spans(Flag.PASSAGE | Flag.CALL))].astype(np.float32)
 
 
 def nearest_rows(index: Index, shelf: Shelf, scope: Scope, vector: Vectors, count: int, hidden: Mask) -> Rows:

@@ -15,7 +15,9 @@ from uuid import uuid4
 
 from conversational.backends.store import Store
 from conversational.memory.ledger import Sight
+from conversational.memory.policy import Policy
 from conversational.recall.branches import Branch
+from conversational.records import Session
 
 Request = TypeVar("Request")
 Receipt = TypeVar("Receipt")
@@ -28,6 +30,13 @@ class Moment(NamedTuple):
     last_seq: int
     # Digests of the keys of the pins that there were.
     pins: list[str]
+
+
+class Shown(NamedTuple):
+    """A message that a model is shown: the hash of its role and text, and its time."""
+
+    wording: int
+    at: float
 
 
 @dataclass(frozen=True)
@@ -60,13 +69,12 @@ class RecallReceipt:
     # The ids to store the question under, if not its own, and the turn that an earlier attempt began.
     question_ids: Sequence[str]
     turn_id: str | None
-    # By session and `seq`, a hash of each message that the model is shown; and whether the session was in the log.
-    shown: Mapping[tuple[str, int], int]
-    had_session: bool
+    # By session and `seq`, each message that the model is shown; and the session, if it was in the log.
+    shown: Mapping[tuple[str, int], Shown]
+    session: Session | None
     # If the model is shown pins, how many erasures the session had had before they were read.
     erasures: int | None
-    # Whether `max_messages` is set.
-    is_trimmed: bool
+    policy: Policy
     # For the turn to call once its model has answered, and so has accepted the attachments that were replayed.
     accept_attachments: Callable[[], None]
 
@@ -83,6 +91,10 @@ class StoreRequest:
     # What the turn's model was shown, by the memory and by its thread.
     recalled: Sequence[RecallReceipt] = ()
     sight: Sight | None = None
+    # The ids of kept actions that these messages stand for, and that therefore go.
+    supersedes: Collection[str] = ()
+    # Whether what it says must never be shared.
+    is_private: bool = False
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,7 @@ from conversational.recall.query import gist, read_query
 from conversational.recall.rank import Asked, Reading, rank
 
 if TYPE_CHECKING:
+    from conversational.memory.embedding.embedding import Pending
     from conversational.memory.engine import Engine
 
 # How long a call waits for vectors that are still being made. Past it, their messages are found by keyword.
@@ -49,19 +50,24 @@ class Search:
     """Three steps, so that no lock is held while an embedder is waited for.
 
     The query starts to embed on construction. `prepare` meanwhile loads the scope and does all that needs no vector,
-    and then waits. Inside `locked`, `find` ranks.
+    and then waits. Inside `locked`, `find` ranks. It shares the vector of any search that it is `beside`.
     """
 
-    def __init__(self, engine: Engine, key: ScopeKey, request: Request, *, for_turn: bool) -> None:
+    def __init__(
+        self, engine: Engine, key: ScopeKey, request: Request, *, for_turn: bool, beside: Search | None = None
+    ) -> None:
         self._engine, self._key, self._request, self._for_turn = engine, key, request, for_turn
         self._text = gist(request.text)
-        self.is_needed = bool((request.limit and self._text) or request.profile_tokens)
+        needs_vector = bool((request.limit and self._text) or request.profile_tokens)
+        self.is_needed = needs_vector or request.wants_actions
         self.errors: list[str] = []
         self._prepared: _Prepared | None = None
         self._vector: Vectors | None = None
         self._subject: Vectors | None = None
         self._awaited: list[int] = []
-        self._embedding = engine.embedding.begin(self._text if self.is_needed else "") if engine.embedding else None
+        self._embedding: Pending | None = beside._embedding if beside else None
+        if engine.embedding and not beside:
+            self._embedding = engine.embedding.begin(self._text if needs_vector else "")
 
     def prepare(self, limits: Limits) -> None:
         engine = self._engine

@@ -24,10 +24,14 @@ class Request:
     now: float = field(default_factory=time.time)
     # Whether the start of the session has been trimmed from the model's view.
     wants_summary: bool = False
+    # Whether `remember_tools` is set.
+    wants_actions: bool = False
 
-    def __post_init__(self) -> None:
-        if not isinstance(self.text, str):
-            raise InvalidInputError(f"query must be a string, not {type(self.text).__name__}.")
+
+def as_query(text: object) -> str:
+    if not isinstance(text, str):
+        raise InvalidInputError(f"query must be a string, not {type(text).__name__}.")
+    return text
 
 
 @dataclass(frozen=True)
@@ -40,3 +44,5 @@ class Limits:
     # The running turn's place in its thread; and if it is resumed, the latest `seq` that there was when it began.
     branch: Branch | None = None
     last_seq: int | None = None
+    # Whether the scope is one that the turn's user shares with others.
+    is_shared: bool = False

@@ -88,8 +88,9 @@ def _with_aliases(records: Sequence[Record], thread_ids: Sequence[str]) -> list[
 
 
 def _loss_of_recall(receipt: RecallReceipt, session_id: str) -> Loss:
-    log = receipt.log
-    if receipt.had_session and receipt.session_id == session_id and not log.summary(session_id):
+    log, then, unexpired = receipt.log, receipt.session, receipt.policy.oldest()
+    has_expired = then and then.messages and then.updated_at.timestamp() < unexpired
+    if then and not has_expired and receipt.session_id == session_id and not log.summary(session_id):
         return Loss.TURN
     if receipt.erasures is not None:  # Another turn may have made the session anew since it went with its pins.
         since = Ledger(log).histories([receipt.session_id])[receipt.session_id].since(receipt.erasures)
@@ -99,10 +100,10 @@ def _loss_of_recall(receipt: RecallReceipt, session_id: str) -> Loss:
     for name, seq in receipt.shown:
         places.setdefault(name, []).append(seq)
     now = {record.seq: wording_of(record.role, readable(record).text) for record in log.fetch(places)} if places else {}
-    for (name, seq), wording in receipt.shown.items():
-        if now.get(seq) != wording:
+    for (name, seq), shown in receipt.shown.items():
+        if now.get(seq) != shown.wording and shown.at >= unexpired:
             # What `max_messages` has trimmed off a session's start was not asked to be forgotten.
-            oldest = log.ends(name, 1, latest=False) if receipt.is_trimmed else []
+            oldest = log.ends(name, 1, latest=False) if receipt.policy.max_messages else []
             if not oldest or seq >= oldest[0].seq:
                 return Loss.CONTEXT
     return Loss.NOTHING

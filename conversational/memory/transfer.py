@@ -16,11 +16,12 @@ from conversational.errors import InvalidInputError, SessionIdRequiredError, Ses
 from conversational.memory import pinning
 from conversational.memory.erasure import oldest_turns
 from conversational.memory.notes.transfer import export_notes, import_notes
+from conversational.memory.policy import Policy
 from conversational.memory.progress import Progress, reporting
 from conversational.messages import annotations_of, readable
 from conversational.records import UNREADABLE, Pin, Record
 from conversational.textfiles import File
-from conversational.transcripts.dump_format import Entry, NotesEntry, Owner, write_dump
+from conversational.transcripts.dump_format import Entry, NotesEntry, Owner
 from conversational.transcripts.formats import read_transcripts
 from conversational.transcripts.sources import sources_of
 
@@ -50,24 +51,21 @@ def copy(log: Store, source: str, target: str) -> tuple[list[Record], list[Recor
     return originals, copies
 
 
-def entries_of(log: Store, session_id: str | None, user_id: str | None) -> Iterator[Entry]:
+def entries_of(log: Store, policy: Policy, session_id: str | None, user_id: str | None) -> Iterator[Entry]:
     sessions = sorted(log.sessions(session_id=session_id, user_id=user_id), key=lambda s: s.session_id)
+    sessions = [s for s in sessions if not s.messages or s.updated_at.timestamp() >= policy.oldest()]
     for session in sessions:
         yield Owner(session.session_id, session.user_id)
-        for record in log.read(session.session_id):
+        for record in policy.unexpired(log.read(session.session_id)):
             if readable(record).role == UNREADABLE:
                 logger.warning("Stored message number %d cannot be read, and is left out of the dump.", record.seq)
             else:
                 yield record
-        yield from sorted(log.pins(session_id=session.session_id), key=lambda pin: pin.key)
+        yield from sorted(pinning.in_force(log.pins(session_id=session.session_id)), key=lambda pin: pin.key)
     if session_id is None:
-        pins = [pin for pin in log.pins(user_id=user_id) if pin.user_id]
+        pins = [pin for pin in pinning.in_force(log.pins(user_id=user_id)) if pin.user_id]
         yield from sorted(pins, key=lambda pin: (pin.user_id, pin.key))
     yield from export_notes(log, sessions)
-
-
-def dump(log: Store, file: File, session_id: str | None, user_id: str | None) -> int:
-    return write_dump(file, entries_of(log, session_id, user_id))
 
 
 def load(
@@ -76,7 +74,7 @@ def load(
     session_id: str | None,
     user_id: str | None,
     append: Callable[[str | None, Sequence[Record]], list[Record]],
-    max_messages: int | None,
+    policy: Policy,
     progress: Progress | None,
 ) -> int:
     """Read the files twice: once to check all of them, and once to store them."""
@@ -89,11 +87,19 @@ def load(
             entries, notes = _merged(entries), []
         done = stored = 0
         ids = _Ids(log)
-        batches = (batch if isinstance(batch, Pin) else ids.distinct(batch) for batch in _batches(entries, session_id))
-        for batch in batches if max_messages is None else _within(max_messages, batches, log):
+        batches = _as_kept(_batches(entries, session_id), policy)
+        batches = (batch if isinstance(batch, Pin) else ids.distinct(batch) for batch in batches)
+        for batch in batches if policy.max_messages is None else _within(policy.max_messages, batches, log):
             if isinstance(batch, Pin):
                 owner = owners[batch.session_id] if batch.session_id else user_id or batch.user_id
-                pinning.pin(log, batch.key, batch.text, batch.session_id, owner)
+                pinning.pin(
+                    log,
+                    batch.key,
+                    batch.text,
+                    batch.session_id,
+                    owner,
+                    batch.until.timestamp() if batch.until else None,
+                )
             else:
                 stored += len(append(owners[batch[0].session_id], batch))
                 done += len(batch)
@@ -102,8 +108,25 @@ def load(
             report(total, total)
         if session_id:
             notes = [_moved(entry, session_id) for entry in notes]
+        notes = [
+            entry._replace(notes=[n | {"text": policy.redacted(n["text"])} for n in entry.notes]) for entry in notes
+        ]
         import_notes(log, [entry for entry in notes if ids.differing.isdisjoint(entry.depends_on)], owners)
     return stored
+
+
+def _as_kept(batches: Iterable[list[Record] | Pin], policy: Policy) -> Iterator[list[Record] | Pin]:
+    """Redacted, and without what has expired. A session's pins follow its messages, and expire with the last."""
+    has_any: dict[str | None, bool] = {}
+    for batch in batches:
+        if isinstance(batch, Pin):
+            if has_any.get(batch.session_id, True):
+                yield replace(batch, text=policy.redacted_value(batch.key, batch.text))
+            continue
+        records = policy.unexpired(batch)
+        has_any[batch[0].session_id] = has_any.get(batch[0].session_id) or bool(records)
+        if records:
+            yield policy.redactor.records(records) if policy.redactor else records
 
 
 def _moved(entry: NotesEntry, session_id: str) -> NotesEntry:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from datetime import timedelta
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -19,7 +20,7 @@ from conversational.memory.keys import ScopeKey
 from conversational.memory.memory import Id, Memory, Time
 from conversational.memory.progress import Progress, reporting
 from conversational.memory.recalling import claim
-from conversational.memory.searching import Limits, Request
+from conversational.memory.searching import Limits, Request, as_query
 from conversational.recall.budget import fit
 from conversational.records import Dates, Hit, Hits
 
@@ -41,6 +42,8 @@ class VectorMemory(Memory):
         max_messages: Per session. The oldest whole turns are deleted when the session is added to.
         cache_mb: About how much RAM recently used sessions may hold.
         notes: A chat model, or its name, that keeps facts and summaries in the background. It is sent the messages.
+        max_age: A `timedelta`, or days. Older messages are hidden at once, and erased in the background.
+        redact: True masks credentials before they are stored. A function from text to text masks what it likes.
     """
 
     _finds_hits = True
@@ -55,6 +58,8 @@ class VectorMemory(Memory):
         max_messages: int | None = None,
         cache_mb: int = 256,
         notes: BaseChatModel | str | None = None,
+        max_age: timedelta | float | None = None,
+        redact: bool | Callable[[str], str] = False,
     ) -> None:
         # Imported here, so that importing the package does not import NumPy.
         from conversational.embedders import open_embedder
@@ -72,15 +77,17 @@ class VectorMemory(Memory):
             note_model = off_loop(partial(open_model, notes))
             if isinstance(location, Backend):
                 location.read_notes("")  # Refuses a backend that keeps none.
-        super().__init__(location, max_messages=max_messages, cache_mb=cache_mb)
+        super().__init__(location, max_messages=max_messages, cache_mb=cache_mb, max_age=max_age, redact=redact)
         log = self._log
         try:
             outside = off_loop(partial(open_index, index, log, in_process=location is None)) if model else None
         except BaseException:
-            log.close()
+            self.close()
             raise
         transient = location is None or not log.keeps_vectors
-        self._engine = off_loop(partial(Engine, log, self._cache_bytes, model, outside, related_cosine, transient))
+        self._engine = off_loop(
+            partial(Engine, log, self._cache_bytes, model, outside, related_cosine, transient, self._policy.redacted)
+        )
         if notes is not None:
             self._note_taker = NoteTaker(log, self._mirror, note_model, self._engine.embedding)
 
@@ -103,7 +110,11 @@ class VectorMemory(Memory):
         """
         session, user = self._ids(session_id, user_id)
         bounds = Bounds.parse(after, before, where)
-        request = Request(query, as_count(limit, "limit"), as_fraction(min_similarity, "min_similarity"))
+        request = Request(
+            self._policy.redacted(as_query(query)),
+            as_count(limit, "limit"),
+            as_fraction(min_similarity, "min_similarity"),
+        )
         with self._searching(request, session, user, bounds) as finding:
             return finding.for_search() if finding else Hits()
 
@@ -142,7 +153,7 @@ class VectorMemory(Memory):
             claim(log, session, user)
         search, limits = (
             self._started_engine().search(ScopeKey.widest(session, user), request, for_turn=False),
-            Limits(bounds),
+            Limits(bounds.since(self._policy.oldest())),
         )
         search.prepare(limits)
         if not search.is_needed:

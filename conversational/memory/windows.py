@@ -56,6 +56,7 @@ def read_tail(
     supplied: Supplied,
     options: Options,
     now: float,
+    oldest: float,
     attachments: tuple[set[int], set[int]] | None,
 ) -> Tail:
     """It reads further back only while the window wants more. `attachments` are a turn's, from `begin_turn`."""
@@ -74,7 +75,9 @@ def read_tail(
     while True:
         read = log.ends(session_id, size, latest=True) if summary and summary.messages else []
         # Anything later than the summary could be of another user's session of the same id.
-        records = legible(record for record in read if summary and record.seq <= summary.last_seq)
+        records = legible(
+            record for record in read if summary and record.seq <= summary.last_seq and record.at >= oldest
+        )
         lineage = Lineage(records)
         branch = turn.branch and lineage.placed(session_id, turn.branch)
         hidden = lineage.abandoned(session_id, branch)

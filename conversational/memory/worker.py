@@ -10,6 +10,8 @@ from collections.abc import Callable
 from conversational.concurrency import ForkAware, stop_at_exit
 from conversational.errors import RateLimitedError, describe
 
+CLOSE_SECONDS = 5.0
+
 # It lets the turn that woke it finish first, instead of competing with it for the interpreter.
 _LINGER_SECONDS = 0.02
 _IDLE_SECONDS = 5.0
@@ -37,6 +39,10 @@ class Worker(ForkAware):
         self._paused_until = 0.0
         # What the last step failed with.
         self.error: str | None = None
+
+    @property
+    def is_running(self) -> bool:
+        return self._thread is not None
 
     def wake(self) -> None:
         with self.changed:

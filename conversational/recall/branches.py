@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from conversational.records import Record
+from conversational.records import ACTION, Record
 
 _MAX_CHARS = 56
 
@@ -46,7 +46,7 @@ class Lineage:
         self._forked: set[tuple[str, str]] = set()
         self._answered: set[str] = set()
         for record in records:
-            if record.branch and (branch := parse_branch(record.branch)):
+            if record.branch and record.role != ACTION and (branch := parse_branch(record.branch)):
                 if record.role != "user":
                     self._answered.add(branch.key)
                 thread = (record.session_id, branch.root)

@@ -1,4 +1,4 @@
-"""Spend the token budget: on pins, the latest turn, the best hit, the window, the other hits, and then the profile."""
+"""Spend the token budget: on pins, the latest turn, the best hits, actions, the window, other hits, and the profile."""
 
 from __future__ import annotations
 
@@ -42,6 +42,10 @@ class Retrieved:
     episode: list[Hit] = field(default_factory=list)
     # The most of the profile that the episode may take.
     episode_share: float = 0.2
+    # The session's latest actions, latest first; and the hits of shared memories, best first.
+    actions: list[Hit] = field(default_factory=list)
+    shared: list[Hit] = field(default_factory=list)
+    shared_pins: list[Pin] = field(default_factory=list)
 
 
 def _attachment_cost(block: dict[str, Any], stop_above: float) -> int:
@@ -99,7 +103,7 @@ def _level(sizes: Sequence[int], room: float) -> float:
 
 
 def _hit_cost(hit: Hit) -> int:
-    return sum(count_tokens(line) + 1 for line in prompt.hit_lines([hit]))
+    return sum(count_tokens(line) + 1 for line in prompt.hit_lines(prompt.with_later([hit])))
 
 
 class _Budget:
@@ -111,6 +115,8 @@ class _Budget:
         self.dropped: list[Dropped] = []
         self._today = today
         self._titles: set[str] = set()
+        # By `seq`, the actions that are paid for. Each is shown once, for however many reasons it comes.
+        self.actions: dict[int, Hit] = {}
 
     @property
     def left(self) -> float:
@@ -134,30 +140,50 @@ class _Budget:
         self._titles.add(title)
         return True
 
-    def pin(self, pin: Pin) -> list[Pin]:
-        if self.pay(prompt.PINS_TITLE, count_tokens(prompt.pin_line(pin), self.left) + 1):
+    def pin(self, pin: Pin, title: str = prompt.PINS_TITLE) -> list[Pin]:
+        if self.pay(title, count_tokens(prompt.pin_line(pin), self.left) + 1):
             return [pin]
-        room = int(self.left - self.opening(prompt.PINS_TITLE)) // 2
+        room = int(self.left - self.opening(title)) // 2
         short = replace(pin, text=shorten(pin.text, room)) if room >= _LEAST_EXCERPT else None
-        if short and self.pay(prompt.PINS_TITLE, count_tokens(prompt.pin_line(short)) + 1):
+        if short and self.pay(title, count_tokens(prompt.pin_line(short)) + 1):
             self.dropped.append(Dropped(pin.key, _SHORTENED, pin.text[:200]))
             return [short]
         self.dropped.append(Dropped(pin.key, OVER_BUDGET, pin.text[:200]))
         return []
 
-    def hit(self, hit: Hit, cost: int, *, shrink: bool) -> list[Hit]:
-        if self.pay(HITS_TITLE, cost):
-            return [hit]
-        if shrink:
-            label = _hit_cost(replace(hit, excerpt=" ", partner=None))
-            room = int(self.left) - self.opening(HITS_TITLE) - label
-            for tokens in (room, room * 3 // 4) if room >= _LEAST_EXCERPT else ():  # Quoting can add some.
-                short = replace(hit, excerpt=shorten(hit.excerpt, tokens), partner=None)
-                if self.pay(HITS_TITLE, _hit_cost(short)):
-                    self.dropped.append(Dropped(hit.message.id or "", _SHORTENED, hit.excerpt[:200]))
-                    return [short]
-        self.dropped.append(Dropped(hit.message.id or "", OVER_BUDGET, hit.excerpt[:200]))
-        return []
+    def hits(self, hits: Iterable[Hit], title: str = HITS_TITLE, *, shrink: bool = False) -> list[Hit]:
+        bought: list[Hit] = []
+        for hit in hits:
+            whole = self.hit(hit, title)
+            short = self._shortened(hit, title) if shrink and not whole else None
+            if not whole:
+                self.dropped.append(
+                    Dropped(hit.message.id or "", _SHORTENED if short else OVER_BUDGET, hit.excerpt[:200])
+                )
+            bought += filter(None, [whole or short])
+        return bought
+
+    def hit(self, hit: Hit, title: str, limit: float = math.inf) -> Hit | None:
+        """An action is paid for together with the later ones, so that it is never shown alone when it is stale."""
+        if not hit._is_action or title == prompt.SHARED_TITLE:
+            return hit if self.pay(title, _hit_cost(hit), limit) else None
+        new = {
+            each._seq: replace(each, _later=()) for each in prompt.with_later([hit]) if each._seq not in self.actions
+        }
+        if not self.pay(prompt.ACTIONS_TITLE, sum(map(_hit_cost, new.values())), limit):
+            return None
+        self.actions |= new
+        paid = self.actions[hit._seq]
+        return replace(hit, excerpt=paid.excerpt, partner=paid.partner)
+
+    def _shortened(self, hit: Hit, title: str) -> Hit | None:
+        hit = replace(hit, partner=None)
+        opening = self.opening(prompt.ACTIONS_TITLE if hit._is_action else title)
+        room = int(self.left) - opening - _hit_cost(replace(hit, excerpt=" "))
+        for tokens in (room, room * 3 // 4) if room >= _LEAST_EXCERPT else ():  # Quoting can add some.
+            if short := self.hit(replace(hit, excerpt=shorten(hit.excerpt, tokens)), title):
+                return short
+        return None
 
     def turn(self, turn: Sequence[BaseMessage], cap: float, *, shrink: bool) -> list[BaseMessage]:
         sizes = [_size(message, self.total) for message in turn]
@@ -198,7 +224,7 @@ class _ProfileBudget:
         self._shown: dict[int, list[str]] = {}
         self._line_heads: set[str] = set()
         self.profile: list[Hit] = []
-        self._note([*hits, *(hit.partner for hit in hits if hit.partner)])
+        self._note([*hits, *(hit.partner for hit in hits if hit.partner and not hit._is_action)])
 
     def episode(self, hits: Sequence[Hit], share: float) -> None:
         limit = self._start + share * self._tokens
@@ -212,6 +238,10 @@ class _ProfileBudget:
         misfits = 0
         for group in groups:
             if not (new := [hit for hit in group if not self._is_shown(hit)]):
+                continue
+            if new[0]._is_action:
+                action = self._budget.hit(new[0], prompt.ACTIONS_TITLE, self._start + self._tokens)
+                self.profile += filter(None, [action])
                 continue
             heads = {prompt.line_head(hit) for hit in new} - self._line_heads
             cost = sum(count_tokens(head) + 1 for head in heads)
@@ -245,6 +275,11 @@ def fit(
     budget = _Budget(max_tokens, dates.today)
     # Shortest first, so that one long pin cannot evict the rest.
     pinned = [kept for pin in sorted(pins, key=lambda pin: len(pin.text)) for kept in budget.pin(pin)]
+    notices = [
+        kept
+        for pin in sorted(retrieved.shared_pins, key=lambda pin: len(pin.text))
+        for kept in budget.pin(pin, prompt.SHARED_TITLE)
+    ]
 
     if inline and turns:
         # Quoting adds to each line, most of all for line breaks and quotation marks.
@@ -254,8 +289,8 @@ def fit(
             budget.drop([message for turn in turns for message in turn])
             turns = []
 
-    priced = [(hit, _hit_cost(hit)) for hit in retrieved.hits]
-    others = sum(map(_fixed_cost, turns)) + sum(cost for _, cost in priced)
+    priced = [*retrieved.hits, *retrieved.actions, *retrieved.shared]
+    others = sum(map(_fixed_cost, turns)) + sum(map(_hit_cost, priced))
     others += budget.opening(HITS_TITLE) if priced else 0
     if dates.window:
         others += count_tokens(dates.window) + 1 if priced else budget.opening(dates.window)
@@ -263,7 +298,10 @@ def fit(
     cap = max(_level(sizes, budget.left - others), _fair_share(budget.total))
 
     kept = [budget.turn(turn, cap, shrink=True) for turn in turns[-1:]]
-    relevant = Hits(bought for hit, cost in priced[:1] for bought in budget.hit(hit, cost, shrink=True))
+    budget.hits(retrieved.actions[:1], shrink=True)
+    relevant = Hits(budget.hits(retrieved.hits[:1], shrink=True))
+    shared = budget.hits(retrieved.shared[:1], prompt.SHARED_TITLE, shrink=True)
+    budget.hits(retrieved.actions[1:])
     if dates.window and not budget.pay(dates.window, 0):
         dates = dates._replace(window="")
     for turn in reversed(turns[:-1]):
@@ -272,11 +310,13 @@ def fit(
         else:
             budget.drop(turn)  # A window has no holes.
             kept.append([])
-    relevant += [bought for hit, cost in priced[1:] for bought in budget.hit(hit, cost, shrink=False)]
+    relevant += budget.hits(retrieved.hits[1:])
+    shared += budget.hits(retrieved.shared[1:], prompt.SHARED_TITLE)
 
     share = _ProfileBudget(budget, profile_tokens, relevant)
     share.episode(retrieved.episode, retrieved.episode_share)
     share.statements(retrieved.statements)
+    elsewhere = {hit._seq for hit in (*relevant, *share.profile)}
     return Recall(
         history=[message for turn in reversed(kept) for message in turn],
         relevant=relevant,
@@ -286,4 +326,6 @@ def fit(
         dropped=budget.dropped + retrieved.dropped,
         profile=Hits(prompt.in_time_order(share.profile)),
         _dates=dates,
+        actions=Hits(prompt.in_time_order(hit for seq, hit in budget.actions.items() if seq not in elsewhere)),
+        shared=[*sorted(notices, key=lambda pin: pin.key), *shared],
     )

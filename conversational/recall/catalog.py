@@ -14,7 +14,7 @@ from conversational.recall.judge import JUDGED, Judge
 from conversational.recall.layout import Layout, is_sampled
 from conversational.recall.postings import Postings
 
-_OF_A_MESSAGE = ("at", "offset", "role", "language", "wording", "id", "name", "surname", "is_capitalised", "thread")
+_OF_A_MESSAGE = (MESSAGE.names or ())[5:]
 # Beside an outside index, the vectors of so many messages are held, and after that those of one in `_SAMPLED`.
 _HELD_BESIDE_AN_INDEX, _SAMPLED = 512, 8
 
@@ -29,11 +29,12 @@ class Catalog:
     def __init__(self, dimensions: int, *, holds_all: bool = True) -> None:
         self.dimensions, self._holds_all = dimensions, holds_all
         self.messages = Table(
-            {name: MESSAGE[name] for name in (*_OF_A_MESSAGE, "turn", "depth", "branch")}
+            {name: MESSAGE[name] for name in _OF_A_MESSAGE}
             | {"seq": np.int64, "session": np.int32, "items": np.intp, "is_embedded": np.bool_}
         )
         self.items = Table(
             {"start": np.int32, "end": np.int32, "terms": np.intp, "flags": np.uint16, "content": np.uint32}
+            | {"call": np.uint32, "codes": np.uint8}
             | {"message": np.intp, "vector": np.intp, "length": np.float32}
             | {name: np.float32 for trait in JUDGED for name in (trait, f"{trait} by words")}
         )

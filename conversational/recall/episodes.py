@@ -28,7 +28,7 @@ def spread(ranking: Ranking, hidden: Mask, limit: int) -> list[int]:
     else:
         first = layout.order[messages["at"][layout.order].argmin()]
         inside = layout.sitting[:-1] == layout.sitting[first]
-    inside &= ~hidden & (messages["items"] > 0)
+    inside &= ~hidden & (messages["items"] > 0) & ~layout.is_action[:-1]
     rows = np.flatnonzero(inside)
     # A pleasantry is left out, and so is the reply to it.
     asked = np.where((messages["role"][rows] == USER) | (layout.previous[rows] < 0), rows, layout.previous[rows])
@@ -63,7 +63,7 @@ def end_of_last_sitting(ranking: Ranking, hidden: Mask, limit: int) -> list[int]
     for row in latest[np.lexsort((messages["seq"][latest], messages["at"][latest]))[::-1]][:_MOST_CONSIDERED].tolist():
         if len(rows) >= limit or (rows and layout.sitting[row] != layout.sitting[rows[0]]):
             break
-        if messages["role"][row] == ASSISTANT:
+        if messages["role"][row] == ASSISTANT and not layout.is_action[row]:
             replies.append(row)
         elif messages["role"][row] == USER:
             # A goodbye, or an earlier "where were we?", is not where the work stopped.

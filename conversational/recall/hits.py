@@ -10,6 +10,7 @@ from itertools import chain, islice
 import numpy as np
 
 from conversational.recall import episodes
+from conversational.recall.actions import Actions
 from conversational.recall.columns import Mask, Scores, best_of
 from conversational.recall.items import ASSISTANT, USER, Flag
 from conversational.recall.passages import Span
@@ -52,6 +53,7 @@ class HitChooser:
     def __init__(self, ranking: Ranking, hidden: Mask, in_view: Mask) -> None:
         self._ranking, self._hidden, self._in_view = ranking, hidden, in_view
         self._catalog, self._layout = ranking.catalog, ranking.catalog.layout
+        self._actions = Actions(ranking, hidden)
         self._role = ranking.catalog.messages["role"]
         self._asked = {code for term in ranking.query.terms if term.weight == 1 for code in term.hashes}
         # A message counts as its best item does.
@@ -70,7 +72,9 @@ class HitChooser:
         if rows and least <= RELATED:
             timed = Quote(0, reason, max_tokens=_EPISODE_TOKENS, similarity=RELATED)
             return Choice([timed._replace(row=row, cosine=self._quote(row).cosine) for row in rows], [], [])
+        return self.related(limit, least)
 
+    def related(self, limit: int, least: float) -> Choice:
         is_related = self._similarity >= least
         chosen, repeats = self._distinct(np.where(is_related, self._score, -np.inf), limit)
         misses = best_of(np.where(is_related | np.isinf(self._score), -np.inf, self._similarity), 3).tolist()
@@ -153,6 +157,8 @@ class HitChooser:
     def _saying(self, row: int) -> object:
         """The same words from two people are two facts, and "Yes" says whatever it answers."""
         layout, messages, content = self._layout, self._catalog.messages, self._catalog.items["content"]
+        if layout.is_action[row]:
+            return tuple(content[layout.message == row].tolist())
         if layout.passages[row] > 1 or not layout.length[row]:
             own = messages["wording"][row]
         else:
@@ -177,7 +183,7 @@ class HitChooser:
         if self._role[row] == USER and layout.has(Flag.ASKS)[layout.first_item[row]]:
             row = int(layout.next[row])
         before = int(layout.previous[row])
-        if row < 0 or before < 0 or self._role[row] != ASSISTANT or layout.length[row] > _ECHO_TERMS:
+        if before < 0 or self._role[row] != ASSISTANT or layout.is_action[row] or layout.length[row] > _ECHO_TERMS:
             return False
         if self._ranking.query.intent.assistant > 0.5 or catalog.messages["name"][before]:
             return False
@@ -225,10 +231,9 @@ class HitChooser:
 
     def _best_item(self, row: int, among: Mask | None = None) -> int:
         items = self._layout.items_of(row)
-        scores = self._ranking.score[items.start : items.stop]
-        return items[
-            int((scores if among is None else np.where(among[items.start : items.stop], scores, -np.inf)).argmax())
-        ]
+        own = slice(items.start, items.stop)
+        is_among = self._layout.message[own] == row if among is None else among[own]
+        return items[int(np.where(is_among, self._ranking.score[own], -np.inf).argmax())]
 
     def _quote(self, row: int, item: int | None = None) -> Quote:
         items, meaning = self._layout.items_of(row), self._ranking.meaning
@@ -236,7 +241,12 @@ class HitChooser:
         item = self._best_item(row) if item is None else item
         reason = max(self._evidence, key=lambda name: self._evidence[name][row])
         cosine = min(max(float(meaning.cosine[passages].max()), -1), 1) if meaning.is_known[items.start] else None
-        similarity, span = float(self._similarity[row]), self._around(item, passages)
+        similarity = float(self._similarity[row])
+        if self._layout.is_action[row] or self._layout.has(Flag.CALL)[item]:
+            return self._actions.quote(
+                Quote(row, reason, similarity=similarity, cosine=cosine, score=float(self._score[row]))
+            )
+        span = self._around(item, passages)
         if (
             reason in ("topic", "one sentence")
             and self._layout.is_told[told := self._best_item(row, self._layout.is_told)]

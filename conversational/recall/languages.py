@@ -94,6 +94,14 @@ TALK = word_set(
     happen happened please"""
 )
 
+# These say nothing of which credential is asked for.
+ASKING_FOR_A_SECRET = word_set(
+    """give gave given send sent paste pasted share shared show need get know use used using number code current new old
+    earlier last time file one forgot forgotten exact full lautet nochmal"""
+)
+# These ask for an address, which may have a password in it.
+URL_WORDS = word_set("url uri dsn connection")
+
 # These ask how things were, and not how they are.
 FORMERLY = word_set(
     "before earlier previous previously formerly used originally fruher vorher avant antes prima раньше"

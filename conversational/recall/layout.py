@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 
 from conversational.clock import SITTING_GAP_SECONDS
 from conversational.recall.columns import Mask, Rows, Scores, Table, unit
-from conversational.recall.items import LANGUAGES, USER, Flag
+from conversational.recall.items import LANGUAGES, RESULT, USER, Flag
+from conversational.recall.links import requests_of, with_calls_as_their_results
 
 _SAMPLE = 256
 # A few passages have no mean to speak of: it is shrunk as if this many neutral ones were among them.
@@ -19,7 +20,10 @@ _PLAY_MESSAGES = 12
 
 
 class Layout:
-    """Arrays by message have one more row at the end, so that -1 can stand for no message."""
+    """Arrays by message have one more row at the end, so that -1 can stand for no message.
+
+    `message` has each item's row. A tool call counts as an item of its result, so that the two are one action.
+    """
 
     def __init__(self, messages: Table, items: Table, vectors: NDArray[Any]) -> None:
         self._flags, self.message = items["flags"], items["message"]
@@ -28,24 +32,40 @@ class Layout:
         self.first_item = np.append(0, messages["items"].cumsum())
         self.first_term = np.append(0, items["terms"].cumsum())
 
-        # The messages that have items, session by session.
-        spoken = self.by_seq[messages["items"][self.by_seq] > 0]
-        self.order = order = spoken[np.argsort(messages["session"][spoken], kind="stable")]
-        follows = np.diff(messages["session"][order]) == 0
+        # The messages that have items, session by session, and their sittings.
+        held = self.by_seq[messages["items"][self.by_seq] > 0]
+        self.order = order = held[np.argsort(messages["session"][held], kind="stable")]
+        opens = (np.diff(messages["session"][order]) != 0) | (
+            np.abs(np.diff(messages["at"][order])) > SITTING_GAP_SECONDS
+        )
         self.previous, self.next, self.sitting = np.full((3, len(messages) + 1), -1)
-        self.previous[order[1:]] = np.where(follows, order[:-1], -1)
-        self.next[order[:-1]] = np.where(follows, order[1:], -1)
+        self.sitting[order] = np.append(True, opens)[: len(order)].cumsum() - 1
+
+        # Actions stand beside the talk. Each has its request before it, and the reply to that after it.
+        passages = np.bincount(self.message, self.has(Flag.PASSAGE), len(messages) + 1)
+        self.is_action = np.append(
+            (messages["role"] >= RESULT) | ((messages["items"] > 0) & (passages[:-1] == 0)), False
+        )
+        spoken = order[~self.is_action[order]]
+        follows = np.diff(messages["session"][spoken]) == 0
+        self.previous[spoken[1:]] = np.where(follows, spoken[:-1], -1)
+        self.next[spoken[:-1]] = np.where(follows, spoken[1:], -1)
+        self.has_actions = len(spoken) < len(order) or bool(self.has(Flag.CALL).any())
+        if self.has_actions:
+            self.message = with_calls_as_their_results(messages, items, order)
+            actions = order[self.is_action[order]]
+            self.previous[actions] = requests_of(messages, order, self.sitting)[actions]
+            self.next[actions] = self.next[self.previous[actions]]
         # The messages one and two steps away, on either side.
         self.nearby = np.stack([self.previous, self.next, self.previous[self.previous], self.next[self.next]])
-        opens = np.append(True, ~follows | (np.abs(np.diff(messages["at"][order])) > SITTING_GAP_SECONDS))[: len(order)]
-        self.sitting[order] = opens.cumsum() - 1
         self.opens_a_sitting = self.sitting[self.nearby[2]] != self.sitting
 
-        self.is_passage, self.is_sentence = self.has(Flag.PASSAGE), self.has(Flag.SENTENCE)
+        self.is_passage, self.is_sentence = self.has(Flag.PASSAGE | Flag.CALL), self.has(Flag.SENTENCE)
+        self.of_action = self.is_action[self.message]
         self.length = np.bincount(self.message, items["terms"] * self.is_passage, len(messages) + 1).astype(np.float32)
         self.nearby_length = self.length + self.length[self.nearby].sum(axis=0)
         self.sitting_length = np.bincount(self.sitting[order], self.length[order]).astype(np.float32)
-        self.passages = np.maximum(np.bincount(self.message, self.is_passage, len(messages) + 1), 1).astype(np.float32)
+        self.passages = np.maximum(passages, 1).astype(np.float32)
         self.by_user, self.is_named = (messages["role"] == USER)[self.message], (messages["name"] != 0)[self.message]
         # The item that opened the role-play that each item is part of, or -1.
         self.played_since = self._role_play()

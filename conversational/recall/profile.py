@@ -6,12 +6,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from conversational.recall.actions import Actions
 from conversational.recall.columns import Mask, Rows, Scores, best_of, products
 from conversational.recall.items import ASSISTANT, Flag
 from conversational.recall.quotes import Quote
 from conversational.recall.rank import Ranking
 from conversational.recall.updates import later_words
-from conversational.records import STATEMENT
+from conversational.records import ACTION, STATEMENT
 
 # A sentence is worth saying if its log-odds of lasting reach `_WORTH`, with `_BEARING` added for each standard
 # deviation beyond the first by which it bears on the query. For the likeliest `_FEW`, even odds are enough.
@@ -22,6 +23,7 @@ _KEYWORDS_FOR_BEARING = 5
 _ALWAYS, _ALWAYS_SHARE = 0.6, 0.3
 # Each of the best passages is stood for by its best sentence, which then scores this much less than it does.
 _BEST_PASSAGES, _BELOW_ITS_PASSAGE = 20, 2.0
+_BELOW_ITS_PASSAGE_ACTION, _ACTIONS_WITHIN, _ACTION_TOKENS, _IMPERSONAL = 1.0, 5.0, 80, 0.5
 _NEAR_REPEAT = 0.84
 _WITH_UPDATES = 8
 # Generous guesses, for how many sentences are worth fetching.
@@ -29,8 +31,10 @@ _LEAST_TOKENS, _CHARS_A_TOKEN = 12, 4.5
 _FRAGMENT_TERMS, _LOOKED_BACK = 3, 4
 
 
-def choose_profile(ranking: Ranking, tokens: int, hits: Sequence[Quote], spoken_for: Mask | None) -> list[list[Quote]]:
-    """Groups of sentences, the most wanted first. There may be more than fit in `tokens`, or none.
+def choose_profile(
+    ranking: Ranking, tokens: int, hits: Sequence[Quote], actions: Actions, spoken_for: Mask | None
+) -> list[list[Quote]]:
+    """Groups of sentences, and actions, the most wanted first. There may be more than fit in `tokens`, or none.
 
     A group is shown whole or not at all. It has a sentence, what that points back to, and what may have changed it.
     `spoken_for` marks the items that notes stand for.
@@ -43,7 +47,13 @@ def choose_profile(ranking: Ranking, tokens: int, hits: Sequence[Quote], spoken_
     always = _distinct(
         ranking, np.where(is_visible & (layout.always >= _ALWAYS), layout.always + ranking.score / 20, -np.inf), count
     )
-    best = _distinct(ranking, _worth_saying(ranking, is_visible), count)
+    scores = _worth_saying(ranking, is_visible)
+    told = best = _distinct(ranking, scores, count)
+    if layout.has_actions:
+        done = _best_actions(ranking, tokens, hits)
+        scores[done] = ranking.score[done] - _BELOW_ITS_PASSAGE_ACTION
+        best = np.append(told, done)
+        best = best[np.argsort(-np.append(np.sort(scores[told])[::-1], scores[done]), kind="stable")]
 
     # Nothing that a hit quotes is paid for again.
     chars = catalog.items["end"] - catalog.items["start"]
@@ -52,13 +62,30 @@ def choose_profile(ranking: Ranking, tokens: int, hits: Sequence[Quote], spoken_
     wanted = np.array(list(dict.fromkeys([*best[:2], *first, *best, *always])), np.intp)
     wanted = wanted[: (chars[wanted] * ~is_free[wanted]).cumsum().searchsorted(_CHARS_A_TOKEN * tokens) + 1]
 
-    updates = later_words(ranking, best[:_WITH_UPDATES].tolist()) if ranking.query.intent.general < 0.5 else {}
+    updates = later_words(ranking, told[:_WITH_UPDATES].tolist()) if ranking.query.intent.general < 0.5 else {}
     similarity = ranking.scale.similarity(ranking.meaning.cosine)
     groups = []
     for item in wanted.tolist():
+        if layout.of_action[item]:
+            measures = float(similarity[item]), None, float(ranking.score[item])
+            groups.append([actions.quote(Quote(int(layout.message[item]), ACTION, None, None, False, *measures))])
+            continue
         members = dict.fromkeys([item, *_pointed_to(ranking, item), *updates.get(item, ())])
         groups.append([_quote(ranking, member, float(similarity[member])) for member in members])
     return groups
+
+
+def _best_actions(ranking: Ranking, tokens: int, hits: Sequence[Quote]) -> Rows:
+    """The best item of each action that is no hit, and that ranks near enough to the best of all."""
+    layout, intent = ranking.catalog.layout, ranking.query.intent
+    if intent.general + intent.polite > _IMPERSONAL or not ranking.query.text:
+        return np.zeros(0, np.intp)
+    is_near = layout.of_action & (ranking.score > ranking.score.max() - _ACTIONS_WITHIN)
+    items = best_of(
+        np.where(is_near & ~np.isin(layout.message, [hit.row for hit in hits]), ranking.score, -np.inf), tokens
+    )
+    firsts = np.sort(np.unique(layout.message[items], return_index=True)[1])
+    return items[firsts[: tokens // _ACTION_TOKENS]]
 
 
 def _worth_saying(ranking: Ranking, is_visible: Mask) -> Scores:

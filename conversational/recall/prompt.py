@@ -20,7 +20,6 @@ from conversational.records import (
     FROM_THAT_TIME,
     LAST_SESSION,
     OLD_FACT,
-    STATEMENT,
     SUMMARY,
     Dates,
     Hit,
@@ -36,6 +35,8 @@ LAST_SESSION_TITLE = "How the previous conversation ended:"
 THAT_TIME_TITLE = "More from the time asked about:"
 FACTS_TITLE = "Notes on the user, oldest first. They are current unless marked:"
 SUMMARIES_TITLE = "Notes on earlier conversations, oldest first:"
+ACTIONS_TITLE = "Tool calls that were made earlier, with their results, oldest first:"
+SHARED_TITLE = "Shared knowledge, which is not from this user:"
 ACKNOWLEDGEMENT = "Noted."
 WINDOW_TITLE = "This conversation so far:"
 OPENING = f"{OPEN}\n{PREAMBLE}"
@@ -70,6 +71,8 @@ def pin_line(pin: Pin) -> str:
 
 
 def line_head(hit: Hit) -> str:
+    if hit._is_action:
+        return f"- [{hit.at.date()}] {'failed ' * (getattr(hit.message, 'status', None) == 'error')}action:"
     return f"- [{hit.at.date()}] {_who(hit.message)}:"
 
 
@@ -80,24 +83,33 @@ def statement_text(hit: Hit) -> str:
 
 def in_time_order(hits: Iterable[Hit]) -> list[Hit]:
     """Several statements of one message stay in its order."""
-
-    def place(hit: Hit) -> tuple[float, int, int]:
-        return hit.at.timestamp(), hit._seq, text_of(hit.message).find(hit.excerpt) if hit.reason == STATEMENT else 0
-
-    return sorted(hits, key=place)
+    return sorted(hits, key=lambda hit: (hit.at.timestamp(), hit._seq, hit._start))
 
 
 def hit_lines(hits: Iterable[Hit]) -> list[str]:
-    """Hits and their partners, each once, in time order."""
+    """Hits and their partners, each once, in time order. An action's partner is in its own line."""
     hits = list(hits)
-    everything = [hit.partner for hit in hits if hit.partner] + hits
+    everything = [hit.partner for hit in hits if hit.partner and not hit._is_action] + hits
     distinct = {(hit.session_id, hit.message.id or id(hit)): hit for hit in everything}
-    return [f"{line_head(hit)} {quoted(hit.excerpt)}" for hit in in_time_order(distinct.values())]
+    return [
+        line_head(hit) + (statement_text(hit) if hit._is_action else f" {quoted(hit.excerpt)}")
+        for hit in in_time_order(distinct.values())
+    ]
+
+
+def with_later(hits: Iterable[Hit]) -> list[Hit]:
+    """With the actions that followed up on any of them."""
+    return [each for hit in hits for each in (*hit._later, hit)]
+
+
+def shared_lines(shared: Sequence[Pin | Hit]) -> list[str]:
+    pins = [pin_line(item) for item in shared if isinstance(item, Pin)]
+    return pins + hit_lines(with_later(item for item in shared if isinstance(item, Hit)))
 
 
 def title_of(hit: Hit) -> str:
     """The section of the block that an item of the profile goes in."""
-    return _TITLES.get(hit.reason, PROFILE_TITLE)
+    return ACTIONS_TITLE if hit._is_action else _TITLES.get(hit.reason, PROFILE_TITLE)
 
 
 def profile_lines(profile: Sequence[Hit]) -> list[str]:
@@ -107,7 +119,7 @@ def profile_lines(profile: Sequence[Hit]) -> list[str]:
         if items := [hit for hit in profile if title_of(hit) == title]:
             lines.append(title)
             lines += [head + "".join(map(statement_text, hits)) for head, hits in groupby(items, line_head)]
-    for title in (SUMMARIES_TITLE, THAT_TIME_TITLE, LAST_SESSION_TITLE):
+    for title in (SUMMARIES_TITLE, THAT_TIME_TITLE, LAST_SESSION_TITLE, ACTIONS_TITLE):
         if items := [hit for hit in profile if title_of(hit) == title]:
             lines += [title, *hit_lines(items)]
     return lines
@@ -133,16 +145,18 @@ def history_lines(history: Iterable[BaseMessage]) -> list[str]:
 def memory_block(recall: Recall, *, with_window: bool = False) -> str:
     dates = recall._dates or dates_of(datetime.now(UTC))
     window = history_lines(recall.history) if with_window else []
-    if not (recall.pinned or recall.relevant or recall.profile or dates.window or window):
-        return ""
-    lines = [OPENING, dates.today]
-    if recall.pinned:
-        lines += [PINS_TITLE, *map(pin_line, recall.pinned)]
-    lines += profile_lines(recall.profile)
-    if recall.relevant:
-        lines += [HITS_TITLE, *hit_lines(recall.relevant)]
-    if window:
-        lines += [WINDOW_TITLE, *window]
-    if dates.window:
-        lines.append(dates.window)
-    return "\n".join([*lines, CLOSE])
+    actions = [hit for hit in (*recall.actions, *recall.profile, *recall.relevant) if hit._is_action]
+    lines = [
+        *_section(SHARED_TITLE, shared_lines(recall.shared)),
+        *_section(PINS_TITLE, list(map(pin_line, recall.pinned))),
+        *profile_lines([hit for hit in recall.profile if not hit._is_action]),
+        *_section(HITS_TITLE, hit_lines(hit for hit in recall.relevant if not hit._is_action)),
+        *_section(ACTIONS_TITLE, hit_lines(actions)),
+        *_section(WINDOW_TITLE, window),
+        *filter(None, [dates.window]),
+    ]
+    return "\n".join([OPENING, dates.today, *lines, CLOSE]) if lines else ""
+
+
+def _section(title: str, lines: list[str]) -> list[str]:
+    return [title, *lines] if lines else []

@@ -81,6 +81,8 @@ class Reading:
         by_message = _weighed(of_messages)
         by_message[:-1][hidden] = -np.inf
         self.score = _weighed(of_items) + by_message[catalog.layout.message]
+        if catalog.layout.has_actions:  # A call may be hidden, and its result not.
+            self.score[hidden[catalog.items["message"]]] = -np.inf
 
 
 def rank(reading: Reading, asked: Asked | None) -> Ranking:
@@ -124,6 +126,14 @@ def word_signals(catalog: Catalog, query: Query, matches: Matches) -> Signals:
         "passages": np.log(layout.passages),
         "opens a sitting": layout.opens_a_sitting,
     }
+    if layout.has_actions:
+        is_action, asks_a_fact = layout.is_action, np.float32(query.intent.fact + query.intent.assistant)
+        of_messages |= {
+            "action": is_action,
+            "action, for a fact": is_action * asks_a_fact,
+            "action's keywords": is_action * matches.in_message,
+            "request's keywords": is_action * np.maximum(*matches.in_message[layout.nearby[:2]]),
+        }
     if len(query.speakers) == 1:
         of_messages["speaker"] = np.append(catalog.messages["name"] == query.speakers[0], False)
     if query.periods:
@@ -146,6 +156,9 @@ def meaning_signals(layout: Layout, query: Query, meaning: Meaning, coverage: Sc
         "nearby meaning": best[layout.nearby].max(axis=0),
         "sitting's meaning": best_of_sitting[layout.sitting],
     }
+    if layout.has_actions:
+        of_messages["action's meaning"] = layout.is_action * best
+        of_messages["request's meaning"] = layout.is_action * best[layout.nearby[:2]].max(axis=0)
     return of_items, of_messages
 
 

@@ -9,10 +9,11 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 
-from langchain_core.messages import AIMessage, BaseMessage, HumanMessage
+from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, ToolMessage
 
+from conversational.calls import result_digest
 from conversational.clock import SITTING_GAP_SECONDS
-from conversational.messages import whole_pairs, wording
+from conversational.messages import text_of, whole_pairs, wording
 from conversational.recall.budget import least_cost
 from conversational.records import Record
 
@@ -21,6 +22,8 @@ FORK_MARK = "~fork-"
 # How far the window widens past its count, through turns that have no user message.
 _WIDENING_TURNS = 4
 _DISTINCTIVE_CHARS = 30
+# So many of the supplied messages are redacted, to be compared with those that are stored.
+_REDACTED_MESSAGES = 16
 # What LangChain's `PIIMiddleware` leaves in a stored question. The client resends the original.
 _REDACTED = re.compile(r"\[REDACTED_|\*{4}|_hash:")
 
@@ -39,19 +42,26 @@ class Supplied:
         new_messages: int | None = None,
         *,
         continues: bool = False,
+        redact: Callable[[str], str] = str,
     ) -> None:
+        def as_stored(message: BaseMessage) -> tuple[str, str]:
+            role, text = wording(message)
+            return role, redact(text)
+
         self.session_id, self.continues = session_id, continues
         new = max(0, len(messages) - (new_messages or 0))
         while new_messages is None and new and isinstance(messages[new - 1], HumanMessage):
             new -= 1
         self.earlier_ids = {message.id for message in messages[:new] if message.id}
-        self.question = [wording(message) for message in messages[new:]]
-        self.wordings = Counter(wording(message) for message in messages[:new])
+        self.question = [as_stored(message) for message in messages[new:]]
+        self.wordings = Counter(map(wording, messages[: max(0, new - _REDACTED_MESSAGES)]))
+        self.wordings.update(map(as_stored, messages[max(0, new - _REDACTED_MESSAGES) : new]))
+        self.results = {result_digest(m.tool_call_id, text_of(m)) for m in messages if isinstance(m, ToolMessage)}
         # A message object makes up its own id. Sent again as a new question, it is a new message.
         self.made_up_ids = {
             message.id for message in messages[new:] if message.id and "id" not in message.model_fields_set
         }
-        self.question_ids = {m.id: wording(m) for m in messages[new:] if m.id and m.id not in self.made_up_ids}
+        self.question_ids = {m.id: as_stored(m) for m in messages[new:] if m.id and m.id not in self.made_up_ids}
         first = next((message for message in messages if message.type != "system"), None)
         # A transcript that was cut to a length may open with a reply, and lack its question.
         self.opening_reply = first if isinstance(first, AIMessage) else None

@@ -111,12 +111,13 @@ def _fields(entry: Entry) -> dict[str, Any]:
     if isinstance(entry, Owner):
         return {"kind": "session", **entry._asdict()}
     if isinstance(entry, Pin):
-        return {"kind": "pin", **vars(entry)}
+        fields = {name: value for name, value in vars(entry).items() if name != "until"}
+        return {"kind": "pin", **fields} | ({"until": entry.until.isoformat()} if entry.until else {})
     if isinstance(entry, NotesEntry):
         return {"kind": "notes", **entry._asdict()}
     annotations = annotations_of(entry)
     fields = {"kind": "message", **entry._asdict(), "at": at_offset(entry.at, annotations.offset).isoformat()}
-    fields |= {"extra": other_fields(entry), "metadata": annotations.metadata}
+    fields |= {"extra": other_fields(entry), "metadata": annotations.metadata, "private": annotations.is_private}
     return {key: value for key, value in fields.items() if key != "seq" and (value or key == "text")}
 
 
@@ -137,11 +138,13 @@ def parse_entry(fields: dict[str, Any]) -> Entry:
         with suppress(KeyError, TypeError, ValueError, AttributeError):
             return _parse_notes(session_id, fields)
     if kind == "pin" and isinstance(text, str) and (session_id is None) != (user_id is None):
-        return Pin(as_id(fields.get("key"), "key"), storable(text), session_id, user_id)
+        until = at_offset(as_timestamp(fields["until"], "until"), 0) if fields.get("until") else None
+        return Pin(as_id(fields.get("key"), "key"), storable(text), session_id, user_id, until)
     if kind == "message" and isinstance(text, str):
         ids = [as_id(fields.get(name), name) for name in ("session_id", "id", "turn_id")]
         at = as_timestamp(fields.get("at"), "at")
         annotations = Annotations(offset_of(fields["at"]), as_metadata(fields.get("metadata")))
+        annotations = annotations._replace(is_private=bool(fields.get("private")))
         try:
             branch = str(Branch.parse(storable(fields["branch"]))) if fields.get("branch") else ""
             extra = json.dumps(fields["extra"]) if fields.get("extra") else ""

@@ -106,7 +106,14 @@ class Call:
         if self._options.enabled or turn.injection.revisions:
             self._lay_over(turn)
         recalled = turn.recalled
-        if recalled.history or recalled.relevant or recalled.pinned or recalled.profile or turn.injection.revisions:
+        if (
+            recalled.tokens
+            or recalled.history
+            or recalled.relevant
+            or recalled.pinned
+            or recalled.profile
+            or turn.injection.revisions
+        ):
             # A node's cache key does not cover memory, so a cached answer could be another user's.
             self.graph = private.altered(self.graph, cache=None)
         return {**turn.report, "milliseconds": round(1000 * (time.perf_counter() - started), 1)}

@@ -14,13 +14,11 @@ from conversational.memory.embedding.embedding import Embedding
 from conversational.memory.embedding.queue import FairQueue
 from conversational.memory.embedding.tasks import Task, advance
 from conversational.memory.shelf import Shelf
-from conversational.memory.worker import Worker
+from conversational.memory.worker import CLOSE_SECONDS, Worker
 from conversational.messages import readable
 from conversational.records import Record
 
 logger = logging.getLogger("conversational")
-
-CLOSE_SECONDS = 5.0
 
 # A longer backlog is left in the log, to be found when its scopes are used or flushed.
 _MAX_BACKLOG = 50_000

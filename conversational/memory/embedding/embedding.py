@@ -6,7 +6,7 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from functools import partial
 from typing import Any, NamedTuple
@@ -40,8 +40,15 @@ class Embedding(ForkAware):
     """A turn waits for its own query. For anything else that the embedder is asked, it waits once, and briefly."""
 
     def __init__(
-        self, shelf: Shelf, embedder: Embedder, index: Index | None, related_cosine: float | None, transient: bool
+        self,
+        shelf: Shelf,
+        embedder: Embedder,
+        index: Index | None,
+        related_cosine: float | None,
+        transient: bool,
+        redact: Callable[[str], str],
     ) -> None:
+        self.redact = redact
         self._shelf, self.embedder, self._index, self._transient = shelf, embedder, index, transient
         self.identity, self.batcher = Identity(shelf, embedder), Batcher(embedder)
         self.calibration = Calibration(shelf, self.identity, self.batcher, related_cosine)

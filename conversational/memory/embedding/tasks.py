@@ -57,7 +57,7 @@ def advance(
     """
     is_reindex = space is not None
     space = space or (embedding.identity.confirm() if embedding else None)
-    _begin([task for task in tasks if task.analysis is None], shelf, space, embeds=embedding is not None)
+    _begin([task for task in tasks if task.analysis is None], shelf, space, embedding)
     tasks = [task for task in tasks if not task.is_done]
     if embedding:
         wanted = [_next_texts(task, embedding) for task in tasks]
@@ -122,12 +122,12 @@ def _finish(tasks: Sequence[Task], shelf: Shelf, embedding: Embedding, space: Sp
             raise EmbeddingError(refusal)
 
 
-def _begin(tasks: Sequence[Task], shelf: Shelf, space: Space | None, *, embeds: bool) -> None:
+def _begin(tasks: Sequence[Task], shelf: Shelf, space: Space | None, embedding: Embedding | None) -> None:
     """Another process, or an earlier release, may have done some or all of the work."""
     for task, draft in zip(tasks, shelf.drafts(space, [task.record for task in tasks]), strict=True):
         task.analysis, task.vectors = draft.analysis, list(draft.vectors)
-        if embeds and not draft.analysis.is_embedded:
-            task.texts = texts_to_embed(task.record, draft.analysis)
+        if embedding and not draft.analysis.is_embedded:  # It may have been stored before `redact` was set.
+            task.texts = texts_to_embed(task.record, draft.analysis, embedding.redact)
         task.is_done = (draft.is_kept and not task.texts) or task.record.role == UNREADABLE
 
 

@@ -12,6 +12,7 @@ from langchain_core.messages import BaseMessage, HumanMessage, SystemMessage
 from pydantic import BaseModel, Field, StringConstraints, ValidationError
 
 from conversational.clock import at_offset
+from conversational.credentials import mask
 from conversational.errors import ConversationalError
 from conversational.inputs import storable
 from conversational.memory.notes.batches import Batch, read_length
@@ -171,8 +172,8 @@ def _most_related(facts: list[Entry], records: Sequence[Record]) -> list[Entry]:
 
 
 def _as_read(record: Record) -> str:
-    half = read_length(record) // 2
-    return record.text if len(record.text) == read_length(record) else f"{record.text[:half]} […] {record.text[-half:]}"
+    half, text = read_length(record) // 2, mask(record.text)
+    return text if len(record.text) == read_length(record) else f"{text[:half]} […] {text[-half:]}"
 
 
 def _day(record: Record, form: str = "%Y-%m-%d") -> str:

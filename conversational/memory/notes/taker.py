@@ -17,14 +17,13 @@ from conversational.backends.store import Store
 from conversational.clock import SITTING_GAP_SECONDS
 from conversational.concurrency import ForkAware
 from conversational.errors import with_frames
-from conversational.memory.embedding.deriver import CLOSE_SECONDS
 from conversational.memory.embedding.embedding import Embedding
 from conversational.memory.keys import ScopeKey
 from conversational.memory.notes.batches import Batch, unnoted
 from conversational.memory.notes.noting import BatchNoter
 from conversational.memory.notes.transcript import Transcript
 from conversational.memory.progress import Progress
-from conversational.memory.worker import Worker
+from conversational.memory.worker import CLOSE_SECONDS, Worker
 from conversational.records import Record
 
 logger = logging.getLogger("conversational")

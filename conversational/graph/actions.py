@@ -1,0 +1,123 @@
+"""`remember_tools`: turn each tool call that ran into an action, and store it at once."""
+
+from __future__ import annotations
+
+import logging
+import threading
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any, NamedTuple
+
+from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
+
+from conversational.calls import ARROW, OWN_TOOLS, call_text, result_digest
+from conversational.errors import with_frames
+from conversational.graph.turn_messages import is_answering_tool, is_handoff
+from conversational.memory.ledger import digest
+from conversational.messages import Action, text_of, whole_pairs
+from conversational.options import Options
+
+logger = logging.getLogger("conversational")
+
+MAX_CALL_CHARS, MAX_RESULT_CHARS = 4000, 20_000
+_FAILED = "-failed"
+
+
+class Outcome(NamedTuple):
+    """A tool call that has ended. If it has failed, its result is the error."""
+
+    tool: str
+    arguments: dict[str, Any]
+    call_id: str | None
+    result: str
+    has_failed: bool = False
+
+
+class Keeper:
+    """One turn's actions. An action's id follows from its call, so a retry or a resume stores it once.
+
+    `store` gets actions, and the ids of those that they supersede. It returns the turn's id, or None if it failed.
+    """
+
+    def __init__(self, options: Options, store: Callable[[list[Action], Collection[str]], str | None]) -> None:
+        self._options, self._store = options, store
+        self._lock = threading.Lock()
+        self._seen: set[tuple[str | None, str]] = set()
+        self._failed: set[str] = set()
+        self._unstored: list[Action] = []
+        # The id that they are stored under, once one is.
+        self.turn_id: str | None = None
+
+    def keep(self, outcome: Outcome, turn_id: str) -> None:
+        action = self._action(outcome, turn_id)
+        with self._lock:
+            self._seen.add((outcome.call_id, outcome.tool))
+            if action and action.id not in self._failed:
+                self._failed.update([action.id or ""] * outcome.has_failed)
+                self._unstored.append(action)
+                actions, self._unstored = self._unstored, []
+                stored_as = self._store(actions, self._failures_mended_by(actions))
+                self._unstored, self.turn_id = [] if stored_as else actions, stored_as or self.turn_id
+
+    def remaining(self, replies: Sequence[BaseMessage], turn_id: str) -> list[Action]:
+        """Those that could not be stored yet, and those that only the agent's messages show, as a client's calls."""
+        unseen = [each for each in outcomes_in(replies) if (each.call_id, each.tool) not in self._seen]
+        # An error that no tool raised is of a call that did not run: a person rejected it, or there is no such tool.
+        ran = [each for each in unseen if not each.has_failed and not is_answering_tool(each.tool)]
+        with self._lock:
+            return [*self._unstored, *filter(None, (self._action(outcome, turn_id) for outcome in ran))]
+
+    def _failures_mended_by(self, actions: Iterable[Action]) -> list[str]:
+        return [f"{action.id}{_FAILED}" for action in actions if f"{action.id}{_FAILED}" in self._failed]
+
+    def _action(self, outcome: Outcome, turn_id: str) -> Action | None:
+        formatter = outcome.tool not in OWN_TOOLS and self._options.formatter_of(outcome.tool)
+        if not formatter or (text := _text_of(outcome, formatter)) is None:
+            return None
+        return Action(
+            content=text,
+            id=action_id(outcome, turn_id),
+            name=outcome.tool,
+            status="error" if outcome.has_failed else None,
+            digest=result_digest(outcome.call_id, outcome.result),
+        )
+
+
+def action_id(outcome: Outcome, turn_id: str) -> str:
+    """Some servers give every call the same id, so the arguments count too."""
+    call = call_text(outcome.tool, dict(sorted(outcome.arguments.items(), key=lambda pair: str(pair[0]))))
+    return f"action-{digest(turn_id, outcome.call_id, call)}{_FAILED * outcome.has_failed}"
+
+
+def outcomes_in(messages: Sequence[BaseMessage]) -> list[Outcome]:
+    outcomes, calls = [], []
+    for message in whole_pairs(messages):
+        if isinstance(message, AIMessage):
+            calls = list(message.tool_calls)
+        elif isinstance(message, ToolMessage):
+            call = calls.pop(0)
+            if not is_handoff(message):
+                outcomes.append(
+                    Outcome(call["name"], call["args"], call["id"], text_of(message), message.status == "error")
+                )
+    return outcomes
+
+
+def _text_of(outcome: Outcome, formatter: Any) -> str | None:
+    if formatter is True:
+        call = _shortened(call_text(outcome.tool, outcome.arguments), MAX_CALL_CHARS)
+        return call + ARROW + _shortened(outcome.result, MAX_RESULT_CHARS)
+    try:
+        text = formatter(outcome.arguments, outcome.result)
+        if not isinstance(text, str | None):
+            raise TypeError
+    except Exception as error:  # It may be there to keep data out, so none is kept in its place.
+        if not outcome.has_failed:
+            logger.warning(
+                "A formatter of remember_tools failed, so only its tool's name is kept. %s", with_frames(error)
+            )
+        return "(no details were kept)"
+    return _shortened(text, MAX_RESULT_CHARS) if text and text.strip() else None
+
+
+def _shortened(text: str, chars: int) -> str:
+    return text if len(text) <= chars else f"{text[: chars * 3 // 4]} […] {text[-chars // 4 :]}"
