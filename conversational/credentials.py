@@ -78,7 +78,8 @@ _SHAPES = (
     (PASSWORD, r"://[^\s:/@]{0,200}:(?P<value>[^\s/]{3,200})@(?=\w)"),
     (
         PASSWORD,
-        r"(?:\s(?:-u|--user) ['\"]?[\w.@-]{1,80}:|\b(?:mysql\w*|sshpass) [^\n]{0,120}?-p ?['\"]?)(?P<value>[^\s'\"]{5,})",
+        r"(?:\s(?:-u|--user) ['\"]?[\w.@-]{1,80}:"
+        r"|\b(?:mysql\w*|sshpass) [^\n]{0,120}?-p ?['\"]?)(?P<value>[^\s'\"]{5,})",
     ),
     # Letters of both cases, a digit and a sign, which hardly any other word has.
     (
@@ -92,7 +93,8 @@ _CARD_NUMBER = re.compile(
     r"(?<![\w.-])(?<!\d )[2-6]\d{3}(?:\d{9,15}|([ -])\d{4,6}\1\d{4,5}(?:\1\d{3,4})?)(?![\w-]|[ .]\d{4})", re.ASCII
 )
 _NAMES_A_NUMBER = re.compile(
-    r"\b(?:order|tracking|parcel|invoice|serial|imei|ticket|ref|reference|commit|fingerprint|iban)\W{0,3}(?:number|no|id)?\W{0,3}(?:is )?$",
+    r"\b(?:order|tracking|parcel|invoice|serial|imei|ticket|ref|reference|commit|fingerprint|iban)"
+    r"\W{0,3}(?:number|no|id)?\W{0,3}(?:is )?$",
     re.I,
 )
 _DIGITS = re.compile(r"(?<![\w.,:/£$€#-])\d{3,8}(?![\w%]|[.,:/-]\d)", re.ASCII)

@@ -20,6 +20,7 @@ UNREADABLE = "unreadable"
 ACTION = "action"
 # Some values of `Hit.reason`.
 STATEMENT, LAST_SESSION, FROM_THAT_TIME = "statement", "end of the last session", "date"
+LAST_SITTING = "end of the last sitting"
 FACT, OLD_FACT, SUMMARY = "fact", "replaced fact", "summary"
 
 

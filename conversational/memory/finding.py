@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, zip_longest
 
 from conversational.memory.masks import Masks
@@ -55,7 +55,8 @@ class Finding:
 
     def for_turn(self) -> Retrieved:
         choice = self._choose() if self._wants_hits else Choice([], [], [])
-        actions, latest = Actions(self.ranking, self.masks.hidden), list[Quote]()
+        choice = replace(choice, hits=[hit for hit in choice.hits if self._actions.is_worth_its_room(hit)])
+        actions, latest = self._actions, list[Quote]()
         if self.ranking.catalog.layout.has_actions:
             latest = actions.latest(self.limits.supplied.session_id, only_kept=not self.request.wants_actions)
         tokens, notes = self.request.profile_tokens, None
@@ -99,7 +100,11 @@ class Finding:
 
     @functools.cached_property
     def _chooser(self) -> HitChooser:
-        return HitChooser(self.ranking, self.masks.hidden, self.masks.in_view)
+        return HitChooser(self.ranking, self.masks.hidden, self.masks.in_view, self._actions)
+
+    @functools.cached_property
+    def _actions(self) -> Actions:
+        return Actions(self.ranking, self.masks.hidden, has_room=self.request.profile_tokens > 0)
 
     @property
     def _wants_hits(self) -> bool:

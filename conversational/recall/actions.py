@@ -23,12 +23,17 @@ _OPENING_CHARS = 80
 # An id that so many actions have, such as the customer's, is followed only for lack of a rarer one.
 _COMMON_ID = 8
 _IDS_FOLLOWED = 2
+_HIT_WITHIN = 2.0
+# A long result gives one more part for each of these that its score is within, of the best of all.
+_WITHOUT_ROOM, _WITH_ROOM = (1.0,), (1.0, 2.0, 3.0)
 
 
 class Actions:
-    """`hidden` marks the messages that may not come back."""
+    """`hidden` marks the messages that may not come back. With a profile, a prompt `has_room` for more."""
 
-    def __init__(self, ranking: Ranking, hidden: Mask) -> None:
+    def __init__(self, ranking: Ranking, hidden: Mask, *, has_room: bool = False) -> None:
+        self._top = float(ranking.score.max(initial=-np.inf))
+        self._more_parts_within = _WITH_ROOM if has_room else _WITHOUT_ROOM
         self._ranking, self._hidden = ranking, hidden
         self._catalog, self._layout = ranking.catalog, ranking.catalog.layout
 
@@ -51,6 +56,10 @@ class Actions:
         ]
         return quote._replace(action=quote.action._replace(later=later))
 
+    def is_worth_its_room(self, hit: Quote) -> bool:
+        """An action costs several times the tokens of a remark, so it is a turn's hit only if it ranks near the top."""
+        return hit.action is None or hit.score is None or hit.score > self._top - _HIT_WITHIN
+
     def _items_of(self, row: int) -> Rows:
         """Those of its call and of its result that may be shown."""
         return np.flatnonzero((self._layout.message == row) & (self._ranking.score > -np.inf))
@@ -62,17 +71,19 @@ class Actions:
         request, partner = int(self._layout.previous[chosen.row]), None
         if request >= 0 and not self._hidden[request]:
             partner = Quote(request, NEXT_TO_A_MATCH, max_tokens=_REQUEST_TOKENS, similarity=chosen.similarity)
-        parts = ActionParts(call_row, self._spans(call, wanted), self._spans(result, wanted))
+        below = self._top - (chosen.score or -np.inf)
+        count = 1 + sum(below <= within for within in self._more_parts_within)
+        parts = ActionParts(call_row, self._spans(call, wanted, count), self._spans(result, wanted, count))
         return chosen._replace(span=None, partner=partner, action=parts)
 
-    def _spans(self, items: Rows, wanted: int | None) -> list[Span]:
-        """The opening of a call or a result, and its best item."""
+    def _spans(self, items: Rows, wanted: int | None, count: int) -> list[Span]:
+        """The opening of a call or a result, and its best items."""
         if not len(items):
             return []
         start, end = self._catalog.items["start"], self._catalog.items["end"]
-        best = self._best(items) if wanted is None or wanted not in items else wanted
+        best = [wanted] if wanted in items else sorted(items[best_of(self._ranking.score[items], count)].tolist())
         opening = int(start[items[0]]), int(min(end[items[0]], start[items[0]] + _OPENING_CHARS))
-        return [opening, (int(start[best]), int(end[best]))]
+        return [opening, *zip(start[best].tolist(), end[best].tolist(), strict=True)]
 
     def _best(self, items: Rows) -> int:
         return int(items[self._ranking.score[items].argmax()])

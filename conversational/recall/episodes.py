@@ -52,6 +52,12 @@ def _in_turns(ranking: Ranking, rows: Rows, limit: int) -> list[int]:
     return [row for turn in zip_longest(*offers) for row in turn if row is not None][:limit]
 
 
+def where_it_stopped(ranking: Ranking, hidden: Mask, limit: int) -> list[int]:
+    """For a request to carry on: the end of the last sitting, and its first request, which names its subject."""
+    rows = end_of_last_sitting(ranking, hidden, _MOST_CONSIDERED)
+    return list(dict.fromkeys([*rows[:2], *rows[-1:], *rows[2:]]))[:limit]
+
+
 def end_of_last_sitting(ranking: Ranking, hidden: Mask, limit: int) -> list[int]:
     """The latest rows of the latest sitting in which something was said, latest first."""
     layout, messages = ranking.catalog.layout, ranking.catalog.messages

@@ -17,9 +17,9 @@ from conversational.recall.passages import Span
 from conversational.recall.quotes import NEXT_TO_A_MATCH, Quote
 from conversational.recall.rank import Ranking, closeness_in_time
 from conversational.recall.updates import later_words
-from conversational.records import FROM_THAT_TIME
+from conversational.records import FROM_THAT_TIME, LAST_SITTING
 
-LATER_WORD, LAST_SITTING = "may change a match", "end of the last sitting"
+LATER_WORD = "may change a match"
 # Being from the right time makes a message related, and no more.
 RELATED = 0.5
 
@@ -31,6 +31,8 @@ _SAME_QUESTION = 0.857
 _SHORT_TERMS, _ECHO_TERMS, _ECHO_SOURCES = 8, 30, 12
 _WITH_UPDATES, _VAGUE_TERMS = 2, 3
 _PARTNER_CHARS, _EPISODE_TOKENS = 300, 200
+# A passage that is related by one of its sentences is cut to that, if it is longer than this.
+_WHOLE_CHARS = 200
 
 
 @dataclass(frozen=True)
@@ -50,10 +52,10 @@ def too_low(similarity: float) -> str:
 class HitChooser:
     """`hidden` marks the messages that may not come back, and `in_view` those of them that the agent has anyway."""
 
-    def __init__(self, ranking: Ranking, hidden: Mask, in_view: Mask) -> None:
+    def __init__(self, ranking: Ranking, hidden: Mask, in_view: Mask, actions: Actions) -> None:
         self._ranking, self._hidden, self._in_view = ranking, hidden, in_view
         self._catalog, self._layout = ranking.catalog, ranking.catalog.layout
-        self._actions = Actions(ranking, hidden)
+        self._actions = actions
         self._role = ranking.catalog.messages["role"]
         self._asked = {code for term in ranking.query.terms if term.weight == 1 for code in term.hashes}
         # A message counts as its best item does.
@@ -68,7 +70,7 @@ class HitChooser:
         if episodes.asks_about_a_time(self._ranking):
             rows, reason = episodes.spread(self._ranking, self._hidden, limit), FROM_THAT_TIME
         elif resumes:
-            rows, reason = episodes.end_of_last_sitting(self._ranking, self._hidden, limit), LAST_SITTING
+            rows, reason = episodes.where_it_stopped(self._ranking, self._hidden, limit), LAST_SITTING
         if rows and least <= RELATED:
             timed = Quote(0, reason, max_tokens=_EPISODE_TOKENS, similarity=RELATED)
             return Choice([timed._replace(row=row, cosine=self._quote(row).cosine) for row in rows], [], [])
@@ -249,6 +251,7 @@ class HitChooser:
         span = self._around(item, passages)
         if (
             reason in ("topic", "one sentence")
+            and span[1] - span[0] > _WHOLE_CHARS
             and self._layout.is_told[told := self._best_item(row, self._layout.is_told)]
         ):
             span = int(self._catalog.items["start"][told]), int(self._catalog.items["end"][told])

@@ -20,10 +20,12 @@ _WORTH, _BEARING, _FEW, _EVEN = 1.8, 3.5, 12, 0.0
 # All of the query's terms stand for so many standard deviations.
 _KEYWORDS_FOR_BEARING = 5
 # One that is this likely to hold always comes first, in up to this share of the profile.
-_ALWAYS, _ALWAYS_SHARE = 0.6, 0.3
-# Each of the best passages is stood for by its best sentence, which then scores this much less than it does.
-_BEST_PASSAGES, _BELOW_ITS_PASSAGE = 20, 2.0
-_BELOW_ITS_PASSAGE_ACTION, _ACTIONS_WITHIN, _ACTION_TOKENS, _IMPERSONAL = 1.0, 5.0, 80, 0.5
+_ALWAYS, _ALWAYS_SHARE = 0.6, 0.25
+# So many of the best passages come for their own sake, if their scores are this near to the best of all.
+_BEST_PASSAGES, _WITHIN = 40, 6.0
+# A task seldom needs what merely resembles it, so then their sentences score this much less than they do.
+_BELOW_FOR_A_TASK = 3.0
+_IMPERSONAL, _ASKS_THE_ASSISTANT = 0.7, 0.5
 _NEAR_REPEAT = 0.84
 _WITH_UPDATES = 8
 # Generous guesses, for how many sentences are worth fetching.
@@ -48,12 +50,10 @@ def choose_profile(
         ranking, np.where(is_visible & (layout.always >= _ALWAYS), layout.always + ranking.score / 20, -np.inf), count
     )
     scores = _worth_saying(ranking, is_visible)
-    told = best = _distinct(ranking, scores, count)
-    if layout.has_actions:
-        done = _best_actions(ranking, tokens, hits)
-        scores[done] = ranking.score[done] - _BELOW_ITS_PASSAGE_ACTION
-        best = np.append(told, done)
-        best = best[np.argsort(-np.append(np.sort(scores[told])[::-1], scores[done]), kind="stable")]
+    others = _add_best_passages(scores, ranking, is_visible, hits)
+    told = _distinct(ranking, np.where(layout.is_sentence, scores, -np.inf), count)
+    # The latest of those that say the same has taken the place of the best, so they go by their places.
+    best = np.append(told, others)[np.argsort(-np.append(np.sort(scores[told])[::-1], scores[others]), kind="stable")]
 
     # Nothing that a hit quotes is paid for again.
     chars = catalog.items["end"] - catalog.items["start"]
@@ -75,17 +75,34 @@ def choose_profile(
     return groups
 
 
-def _best_actions(ranking: Ranking, tokens: int, hits: Sequence[Quote]) -> Rows:
-    """The best item of each action that is no hit, and that ranks near enough to the best of all."""
-    layout, intent = ranking.catalog.layout, ranking.query.intent
+def _add_best_passages(scores: Scores, ranking: Ranking, is_visible: Mask, hits: Sequence[Quote]) -> Rows:
+    """Raise the scores of the best passages' sentences. Returns the passages that stand for themselves.
+
+    Those are one of each action, and the assistant's own if the query asks for them. Any other reply is stood for by
+    the sentences that it answers.
+    """
+    layout, intent, task = ranking.catalog.layout, ranking.query.intent, ranking.query.sets_a_task
     if intent.general + intent.polite > _IMPERSONAL or not ranking.query.text:
         return np.zeros(0, np.intp)
-    is_near = layout.of_action & (ranking.score > ranking.score.max() - _ACTIONS_WITHIN)
-    items = best_of(
-        np.where(is_near & ~np.isin(layout.message, [hit.row for hit in hits]), ranking.score, -np.inf), tokens
-    )
-    firsts = np.sort(np.unique(layout.message[items], return_index=True)[1])
-    return items[firsts[: tokens // _ACTION_TOKENS]]
+    is_near = layout.is_passage & (ranking.score > ranking.score.max() - _WITHIN)
+    start, end = ranking.catalog.items["start"], ranking.catalog.items["end"]
+    taken, whole = {hit.row for hit in hits}, []
+    for passage in best_of(np.where(is_near, ranking.score, -np.inf), _BEST_PASSAGES).tolist():
+        row = int(layout.message[passage])
+        score = ranking.score[passage] - (0 if layout.of_action[passage] else task * _BELOW_FOR_A_TASK)
+        if layout.of_action[passage] or (intent.assistant > _ASKS_THE_ASSISTANT and not layout.by_user[passage]):
+            if row not in taken:
+                taken.add(row)
+                whole.append(passage)
+                scores[passage] = score
+            continue
+        if layout.by_user[passage]:
+            own = [n for n in layout.items_of(row) if is_visible[n] and start[passage] <= start[n] < end[passage]]
+        else:
+            own = [n for n in layout.items_of(layout.previous[row]) if is_visible[n]]
+        for sentence in sorted(own, key=lambda n: -ranking.score[n])[: 1 if task > 0.5 else 2]:
+            scores[sentence] = max(scores[sentence], ranking.score[sentence], score)
+    return np.array(whole, np.intp)
 
 
 def _worth_saying(ranking: Ranking, is_visible: Mask) -> Scores:
@@ -96,15 +113,7 @@ def _worth_saying(ranking: Ranking, is_visible: Mask) -> Scores:
     worth = ranking.catalog.items["lasting"] + np.float32(_BEARING * is_personal) * np.maximum(bearing, 0)
     likeliest = ranking.catalog.items["lasting"][best_of(np.where(is_visible, layout.lasting, -np.inf), _FEW)]
     bar = min(max(float(likeliest[-1]), _EVEN), _WORTH) if len(likeliest) == _FEW else _EVEN
-    scores = np.where(is_visible & (worth >= bar), ranking.score, -np.inf)
-    if is_personal > 0.75:
-        for passage in best_of(np.where(layout.is_passage & (bearing > 0), ranking.score, -np.inf), _BEST_PASSAGES):
-            # A reply is stood for by what it answers.
-            row = layout.message[passage] if layout.by_user[passage] else layout.previous[layout.message[passage]]
-            if own := [item for item in layout.items_of(row) if is_visible[item]]:
-                best = max(own, key=ranking.score.__getitem__)
-                scores[best] = max(scores[best], ranking.score[best], ranking.score[passage] - _BELOW_ITS_PASSAGE)
-    return scores
+    return np.where(is_visible & (worth >= bar), ranking.score, -np.inf)
 
 
 def _distinct(ranking: Ranking, scores: Scores, count: int) -> Rows:

@@ -19,6 +19,7 @@ from conversational.records import (
     FACT,
     FROM_THAT_TIME,
     LAST_SESSION,
+    LAST_SITTING,
     OLD_FACT,
     SUMMARY,
     Dates,
@@ -146,11 +147,15 @@ def memory_block(recall: Recall, *, with_window: bool = False) -> str:
     dates = recall._dates or dates_of(datetime.now(UTC))
     window = history_lines(recall.history) if with_window else []
     actions = [hit for hit in (*recall.actions, *recall.profile, *recall.relevant) if hit._is_action]
+    profile, hits = ([hit for hit in hits if not hit._is_action] for hits in (recall.profile, recall.relevant))
+    if any(hit.reason == LAST_SITTING for hit in hits):  # The two are parts of one stretch of talk.
+        hits += [hit for hit in profile if hit.reason == LAST_SESSION]
+        profile = [hit for hit in profile if hit.reason != LAST_SESSION]
     lines = [
         *_section(SHARED_TITLE, shared_lines(recall.shared)),
         *_section(PINS_TITLE, list(map(pin_line, recall.pinned))),
-        *profile_lines([hit for hit in recall.profile if not hit._is_action]),
-        *_section(HITS_TITLE, hit_lines(hit for hit in recall.relevant if not hit._is_action)),
+        *profile_lines(profile),
+        *_section(HITS_TITLE, hit_lines(hits)),
         *_section(ACTIONS_TITLE, hit_lines(actions)),
         *_section(WINDOW_TITLE, window),
         *filter(None, [dates.window]),
