@@ -33,8 +33,10 @@ RULES = {
     "echoes": {"recall.hits.HitChooser._is_echo": lambda *given: False},
     "times and carrying on": {"recall.episodes.asks_about_a_time": lambda ranking: False, "memory.finding._RESUMES": 1},
     "what always holds": {"recall.profile._ALWAYS": 2},
-    "the best passages' sentences": {"recall.profile._BEST_PASSAGES": 0},
+    "the best passages": {"recall.profile._BEST_PASSAGES": 0},
     "pointing back": {"recall.profile._pointed_to": lambda *given: []},
+    "later actions": {"recall.actions._IDS_FOLLOWED": 0},
+    "more parts of a long result": {"recall.actions._WITH_ROOM": (), "recall.actions._WITHOUT_ROOM": ()},
     "near-repeats": {"recall.profile._NEAR_REPEAT": 1},
     "the bar for what is worth saying": {
         "recall.profile._WORTH": -99,
@@ -92,7 +94,7 @@ def main():
             cells = ["{} / {}".format(*np.sum(found, axis=0)) for found in (plain, with_profile)]
             print(f"| {name} | {' | '.join(cells)} | {np.mean(quoted):.0%} |", flush=True)
     print(f"\nOf {len(plain)} questions.")
-    for name in ("nothing", "the best passages' sentences") if args.data else ():
+    for name in ("nothing", "the best passages") if args.data else ():
         shares = defaultdict(list)
         with VectorMemory(embedder=CachedEmbedder()) as memory, switched_off(name):
             for history in sittings.read(args.data):

@@ -72,6 +72,39 @@ def wrapper(folder, args):
 
 
 @check
+def actions(folder, args):
+    """A turn of five tool calls, with and without `remember_tools`, at 500 messages and with the default embedder."""
+    from langchain.agents import create_agent
+    from langchain_core.messages import AIMessage
+
+    from conversational.testing import StandInModel
+
+    def look_up(order: str) -> dict:
+        """Look an order up."""
+        return {"order": order, "state": "shipped", "parcel": f"P-{order[::-1]}"}
+
+    def reply(at_once, messages):
+        asked = max(place for place, message in enumerate(messages) if message.type == "human")
+        if sum(message.type == "tool" for message in messages[asked:]) == 5:
+            return "All five are on their way."
+        calls = [{"name": "look_up", "args": {"order": uuid4().hex[:6]}, "id": uuid4().hex} for _ in range(at_once)]
+        return AIMessage("", tool_calls=calls)
+
+    def turn(chat, question, answer):
+        chat.invoke({"messages": [("user", question)], "session_id": "s"})
+
+    for at_once, title in ((1, "one after another"), (5, "at once")):
+        agent, chats = create_agent(StandInModel(reply=partial(reply, at_once)), [look_up]), {}
+        for remembers in (False, True):
+            fill(memory := VectorMemory(folder / f"{at_once}{remembers}.db"), Chatter(1).messages(500))
+            chats[remembers] = with_memory(agent, memory, remember_tools=remembers)
+        turns = {name: partial(turn, chat) for name, chat in chats.items()}
+        times = interleaved(turns, Chatter(2), 40, after=lambda name, chats=chats: chats[name].memory.flush())
+        without, kept = times[False][0], times[True][0]
+        print(f"{title}: {without:.1f} ms, and {kept:.1f} ms with remember_tools: {kept / without:.2f}×")
+
+
+@check
 def other_sessions(folder, args):
     memories, others = {}, Chatter(3).messages(1000)
     for size in (1000, 1_000_000):

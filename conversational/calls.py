@@ -19,6 +19,7 @@ OWN_TOOLS = frozenset(("search_memory", "pin_fact", "unpin_fact", "forget_memory
 ARROW = " → "
 
 _ESCAPE_OR_QUOTE = re.compile(r'(?:\\u[0-9a-fA-F]{4}){1,2}|\\[\\"/nrt]|"')
+_PASSWORD, _IN_SINGLE_QUOTES = re.compile(r'(?i)((?:pass[a-z]{0,6}|pwd?)": )"([^"\\]{1,200})"'), r"\1'\2'"
 _JSON_START = re.compile(r'\s*(?:\[\s*)?(?:\{\s*)?"|\s*\[\s*[\[{]')
 
 
@@ -31,8 +32,9 @@ class Call(NamedTuple):
 
 
 def call_text(tool: str, arguments: Mapping[str, Any]) -> str:
-    """As in `refund(order: A-17, amount: 20)`."""
-    return f"{tool}({unquoted(json.dumps(arguments, ensure_ascii=False, default=str, skipkeys=True)[1:-1])})"
+    """As in `refund(order: A-17, amount: 20)`. What may be a password stays in quotes, to show where it ends."""
+    encoded = json.dumps(arguments, ensure_ascii=False, default=str, skipkeys=True)[1:-1]
+    return f"{tool}({unquoted(_PASSWORD.sub(_IN_SINGLE_QUOTES, encoded))})"
 
 
 def unquoted(encoded: str) -> str:

@@ -157,7 +157,9 @@ def labels_in(text: str) -> list[Label]:
         # It may end a compound such as `dbPassword` or "Routerpasswort", if it is too long to do so by chance.
         opens_word = not text[start - 1 : start].isalpha() or not found[0].isascii() or len(found[0]) > 7
         if (opens_word or (text[start].isupper() and text[start - 1].islower())) and not (
-            lowered.endswith(_NOT_SECRET, 0, start) or lowered.startswith("_id", end)
+            lowered.endswith(_NOT_SECRET, 0, start)
+            or lowered.startswith("_id", end)
+            or lowered.startswith(MASK, max(0, start - 1))
         ):
             kind, is_sure = next(key for key, pattern in by_kind.items() if pattern.fullmatch(found[0]))
             labels.append(Label(start, end, kind, is_sure))
@@ -307,11 +309,16 @@ def _assigned(text: str, label: Label) -> Secret | None:
     is_set = bool(found["link"] or found["quoted"])
     if label.is_sure and label.kind == PASSWORD and is_set:
         ends_clause = re.match(
-            r"[\"']?[.,;!]?(?:[ \t]*(?:\n|$))|[.,;]| (?:and|for|if)\b", text[start + len(value) :][:8]
+            r"[\"']?[.,;!]?(?:[ \t]*(?:\n|$))|[.,;)]| (?:and|for|if)\b", text[start + len(value) :][:8]
         )
         is_word = value.replace("-", "", 1).isalpha() and value[1:].islower()
         is_in_code = is_word and "=" in found[0] and not found["quoted"] and text[label.start].islower()
-        is_remark = is_in_code or not ends_clause or found["link"] == "to" or _REMARK.fullmatch(value.lower())
+        is_remark = (
+            is_in_code
+            or not (ends_clause or found["quoted"])
+            or found["link"] == "to"
+            or _REMARK.fullmatch(value.lower())
+        )
         is_secret = not (is_word and is_remark)
         is_secret = is_secret and (
             bool(found["quoted"]) or not re.fullmatch(r"[a-z]+(?:[_/][a-z]+)+|\d+-\d+|.*://.*", value)

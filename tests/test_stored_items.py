@@ -49,7 +49,7 @@ def test_a_read_only_file_is_embedded_once(version):
         embedder = WordHash()
         with VectorMemory(embedder=embedder) as warm:
             warm.add(["Import everything first"], session_id="s", user_id="alice")
-            warm.search("first", user_id="alice")
+            warm.recall("first", session_id="s", user_id="alice")
         data = open(sys.argv[1], "rb").read()
         if os.geteuid() == 0:  # Nothing is read-only to root.
             os.setuid(65534)

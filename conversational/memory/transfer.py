@@ -264,6 +264,8 @@ def _batches(entries: Iterable[Entry], session_id: str | None) -> Iterator[list[
     chars = 0
     for entry in entries:
         if isinstance(entry, Pin):
+            yield from filter(None, [batch])
+            batch, chars = [], 0
             yield replace(entry, session_id=session_id) if session_id and entry.session_id else entry
         elif isinstance(entry, Record):
             record = entry

@@ -81,7 +81,11 @@ class Actions:
         if not len(items):
             return []
         start, end = self._catalog.items["start"], self._catalog.items["end"]
-        best = [wanted] if wanted in items else sorted(items[best_of(self._ranking.score[items], count)].tolist())
+        best = (
+            [wanted]
+            if wanted is not None and wanted in items
+            else sorted(items[best_of(self._ranking.score[items], count)].tolist())
+        )
         opening = int(start[items[0]]), int(min(end[items[0]], start[items[0]] + _OPENING_CHARS))
         return [opening, *zip(start[best].tolist(), end[best].tolist(), strict=True)]
 

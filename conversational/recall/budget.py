@@ -26,6 +26,8 @@ _ENCODED_CHARS_A_TOKEN = 5
 # Less of a text than this is not worth showing.
 _LEAST_EXCERPT = 12
 _MISFITS_IN_A_ROW = 6
+# Actions make long hits, so the profile gives up one token for every so many of theirs.
+_ACTIONS_SHARE_PAID = 2
 
 
 @dataclass
@@ -313,7 +315,8 @@ def fit(
     relevant += budget.hits(retrieved.hits[1:])
     shared += budget.hits(retrieved.shared[1:], prompt.SHARED_TITLE)
 
-    share = _ProfileBudget(budget, profile_tokens, relevant)
+    for_actions = sum(_hit_cost(hit) for hit in relevant if hit._is_action)
+    share = _ProfileBudget(budget, profile_tokens - min(for_actions, profile_tokens) // _ACTIONS_SHARE_PAID, relevant)
     share.episode(retrieved.episode, retrieved.episode_share)
     share.statements(retrieved.statements)
     elsewhere = {hit._seq for hit in (*relevant, *share.profile)}
