@@ -83,7 +83,9 @@ class Adapter(ListedStore, ForkAware):
         if self._vectors is not None:
             self._vectors.set_setting(key, value)
 
-    def transaction(self, user_id: str | None, session_id: str | None) -> AbstractContextManager[object]:
+    def transaction(
+        self, user_id: str | None, session_id: str | None, *, durable: bool = True
+    ) -> AbstractContextManager[object]:
         return self._locks[hash(user_id or session_id) % len(self._locks)]
 
     def changes(self, user_id: str, after: int) -> tuple[Revision | None, list[Session]]:

@@ -104,7 +104,9 @@ class InProcessBackend(ListedStore, ForkAware):
             user.sessions.pop(session_id, None)
             user.sessions[session_id] = user.revision
 
-    def transaction(self, user_id: str | None, session_id: str | None) -> AbstractContextManager[object]:
+    def transaction(
+        self, user_id: str | None, session_id: str | None, *, durable: bool = True
+    ) -> AbstractContextManager[object]:
         return self._lock
 
     def changes(self, user_id: str, after: int) -> tuple[Revision | None, list[Session]]:

@@ -125,7 +125,7 @@ class PostgresBackend(Store):
         return [as_session(*row[:7]) for row in self.pool.rows(query, values)]
 
     @contextmanager
-    def transaction(self, user_id: str | None, session_id: str | None) -> Iterator[None]:
+    def transaction(self, user_id: str | None, session_id: str | None, *, durable: bool = True) -> Iterator[None]:
         """The user is locked before the session, and both before any row, so that no two callers can deadlock."""
         with self.pool.transaction() as db:
             db.execute(

@@ -100,8 +100,10 @@ class SQLiteBackend(Store):
             # The columns that format 1 has come first, and a read-only file may have no others.
             return [as_session(*row[:7]) for row in db.execute(f"SELECT * FROM sessions WHERE {where}", given)]
 
-    def transaction(self, user_id: str | None, session_id: str | None) -> AbstractContextManager[object]:
-        return self._file.writing()
+    def transaction(
+        self, user_id: str | None, session_id: str | None, *, durable: bool = True
+    ) -> AbstractContextManager[object]:
+        return self._file.writing(durable=durable)
 
     def changes(self, user_id: str, after: int) -> tuple[Revision | None, list[Session]]:
         if self._file.format == 1:

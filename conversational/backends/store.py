@@ -35,8 +35,13 @@ class Store(Backend, VectorStorage):
     is_built_in = True
 
     @abstractmethod
-    def transaction(self, user_id: str | None, session_id: str | None) -> AbstractContextManager[object]:
-        """Make this thread's calls one transaction, during which nobody else changes this user's or session's data."""
+    def transaction(
+        self, user_id: str | None, session_id: str | None, *, durable: bool = True
+    ) -> AbstractContextManager[object]:
+        """Make this thread's calls one transaction, during which nobody else changes this user's or session's data.
+
+        One that need not be `durable` outlasts its process, but perhaps not a power cut before the next that must be.
+        """
 
     @abstractmethod
     def changes(self, user_id: str, after: int) -> tuple[Revision | None, list[Session]]:

@@ -38,7 +38,7 @@ from conversational.memory.worker import CLOSE_SECONDS
 from conversational.messages import Annotations, as_messages, readable, to_message, to_record, with_text
 from conversational.metadata import as_metadata
 from conversational.options import Options
-from conversational.records import Hit, Note, Notes, Recall, Record, Session, Turn
+from conversational.records import ACTION, Hit, Note, Notes, Recall, Record, Session, Turn
 from conversational.textfiles import File
 from conversational.transcripts.dump_format import write_dump
 
@@ -462,7 +462,8 @@ class Memory:
 
     def _derive(self, records: Sequence[Record], user: str | None) -> None:
         if self._engine and records:
-            self._engine.deriver.put(map(readable, records), user or records[0].session_id)
+            is_mid_turn = all(record.role == ACTION for record in records)  # Embedding would compete with the agent.
+            self._engine.deriver.put(map(readable, records), user or records[0].session_id, begin=not is_mid_turn)
 
     def _let_go(self, selected: Sequence[Selection], had_notes: bool) -> None:
         keys = {ScopeKey.widest(item.session_id, owner) for item in selected for owner in (item.owner, None)}

@@ -14,7 +14,7 @@ from conversational.memory.receipts import STORE, RecallReceipt, StoreReceipt, S
 from conversational.messages import annotated, annotations_of, readable
 from conversational.recall.branches import Branch, Lineage
 from conversational.recall.window import FORK_MARK
-from conversational.records import Record
+from conversational.records import ACTION, Record
 
 REPLY_LEFT_OUT = "Something that this turn recalled was forgotten while it ran, so its reply was not stored."
 TURN_LEFT_OUT = "The session, or the question, was forgotten while this turn ran, so the turn was not stored."
@@ -31,7 +31,8 @@ def append(log: Store, user_id: str | None, records: Sequence[Record]) -> list[R
 def append_turn(log: Store, user_id: str | None, records: Sequence[Record], request: StoreRequest) -> list[Record]:
     session_id = records[0].session_id
     records = _with_aliases(_with_distinct_ids(log, request.branch, records), request.thread_ids)
-    with log.transaction(user_id, session_id):
+    is_mid_turn = all(record.role == ACTION for record in records)
+    with log.transaction(user_id, session_id, durable=not is_mid_turn):
         loss = loss_of(log, request, session_id)
         if loss is Loss.TURN:
             raise StorageError(TURN_LEFT_OUT)

@@ -117,6 +117,7 @@ class _Budget:
         self.dropped: list[Dropped] = []
         self._today = today
         self._titles: set[str] = set()
+        self._costs: dict[int, tuple[Hit, int]] = {}
         # By `seq`, the actions that are paid for. Each is shown once, for however many reasons it comes.
         self.actions: dict[int, Hit] = {}
 
@@ -153,6 +154,11 @@ class _Budget:
         self.dropped.append(Dropped(pin.key, OVER_BUDGET, pin.text[:200]))
         return []
 
+    def cost_of(self, hit: Hit) -> int:
+        if id(hit) not in self._costs:
+            self._costs[id(hit)] = hit, _hit_cost(hit)
+        return self._costs[id(hit)][1]
+
     def hits(self, hits: Iterable[Hit], title: str = HITS_TITLE, *, shrink: bool = False) -> list[Hit]:
         bought: list[Hit] = []
         for hit in hits:
@@ -168,7 +174,7 @@ class _Budget:
     def hit(self, hit: Hit, title: str, limit: float = math.inf) -> Hit | None:
         """An action is paid for together with the later ones, so that it is never shown alone when it is stale."""
         if not hit._is_action or title == prompt.SHARED_TITLE:
-            return hit if self.pay(title, _hit_cost(hit), limit) else None
+            return hit if self.pay(title, self.cost_of(hit), limit) else None
         new = {
             each._seq: replace(each, _later=()) for each in prompt.with_later([hit]) if each._seq not in self.actions
         }
@@ -292,7 +298,7 @@ def fit(
             turns = []
 
     priced = [*retrieved.hits, *retrieved.actions, *retrieved.shared]
-    others = sum(map(_fixed_cost, turns)) + sum(map(_hit_cost, priced))
+    others = sum(map(_fixed_cost, turns)) + sum(map(budget.cost_of, priced))
     others += budget.opening(HITS_TITLE) if priced else 0
     if dates.window:
         others += count_tokens(dates.window) + 1 if priced else budget.opening(dates.window)

@@ -70,7 +70,7 @@ class Quoter:
         if quote.action:
             text = self._action_text(quote.row, quote.action, place)
         else:
-            text = self._text(quote.row, [quote.span or (0, len(record.text))], place)
+            text = self._masker.piece(quote.row, record.text, quote.span or (0, len(record.text)), place).strip()
         if quote.is_question:
             text = text[
                 max(len(text) - _QUESTION_CHARS, *(text.rfind(mark, 0, -1) + 1 for mark in ".!?。\n")) :

@@ -26,10 +26,13 @@ class Masker:
 
     def __init__(self, catalog: Catalog, query: Query) -> None:
         self._catalog, self._query = catalog, query
+        self._has_any = bool(catalog.messages["has_secret"].any() or catalog.messages["asks_for"].any())
 
     def piece(self, row: int, text: str, span: Span, place: int | None) -> str:
         """A span of a message's text. `place` is the message's among the hits, or None if it is volunteered."""
         messages, (start, end) = self._catalog.messages, span
+        if not self._has_any:
+            return text[start:end]
         secrets, before = [], self._catalog.layout.previous[row]
         if messages["has_secret"][row]:
             first = max(0, start - _CONTEXT_CHARS)

@@ -105,7 +105,7 @@ def _log_odds(model: str, features: list[int]) -> NDArray[Any]:
 @functools.cache
 def _model(name: str) -> tuple[NDArray[Any], NDArray[Any]]:
     arrays = fitted_arrays(name)
-    return arrays["weights"] * arrays["step"], arrays["bias"]
+    return np.ascontiguousarray(arrays["weights"] * arrays["step"]), arrays["bias"]
 
 
 def fitted_arrays(name: str) -> dict[str, NDArray[Any]]:

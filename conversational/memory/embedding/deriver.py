@@ -60,11 +60,11 @@ class Deriver(ForkAware):
             self._warned.add(error)
             logger.warning("Recall is degraded, and will catch up when it can. %s", error)
 
-    def put(self, records: Iterable[Record], owner: str) -> None:
+    def put(self, records: Iterable[Record], owner: str, *, begin: bool = True) -> None:
+        """Unless it is to `begin`, they wait for the next call, or for whoever needs them."""
         if not self._embedding and self._shelf.space():  # What it wrote could take the place of paid vectors.
             return
         with self.worker.changed:
-            before = len(self._queue)
             for record in records:
                 if record.seq in self._refused and self._refused[record.seq][1] <= time.monotonic():
                     del self._refused[record.seq]
@@ -72,7 +72,7 @@ class Deriver(ForkAware):
                     self._overflowed[record.session_id] = owner
                 elif not self._task(record.seq) and record.seq not in self._refused:
                     self._queue.put(Task(record, owner))
-            if len(self._queue) > before:
+            if begin and len(self._queue):
                 self.worker.wake()
 
     def do_later(self, name: str, chore: Iterator[None]) -> None:
@@ -120,6 +120,7 @@ class Deriver(ForkAware):
         with self.worker.changed:
             for task, _ in self._refused.values():
                 self._queue.put(task)
+            if len(self._queue):
                 self.worker.wake()
             self._refused.clear()
         self.worker.retry_now()
