@@ -27,7 +27,8 @@ def test_the_demo_names_alice_only_with_long_term_recall(cli):
     with_recall, without = cli("demo"), cli("demo", "--long-term-messages", 0)
     assert "stand-in" in with_recall.splitlines()[0] and "foggy" in with_recall
     assert "Alice" in with_recall.splitlines()[-1] and "(keywords)" in with_recall
-    dinner, city, _ = with_recall.partition("new session")[2].split("Alice: ")[1:]
+    dinner, weather, city, _ = with_recall.partition("new session")[2].split("Alice: ")[1:]
+    assert "foggy" in weather.strip().splitlines()[-1]
     assert "peanuts" in dinner and "Portland" in city.strip().splitlines()[-1]
     assert "Alice" not in without.splitlines()[-1]
 

@@ -56,6 +56,13 @@ def test_an_example_remembers(name, runs, expected, tmp_path):
     assert expected in done.stdout.rpartition("? →")[2]
 
 
+def test_the_support_desk_shows_a_refund_a_masked_card_a_notice_and_an_expiry():
+    done = subprocess.run([sys.executable, ROOT / "examples/support.py"], capture_output=True, text=True)
+    first, second, third = done.stdout.split("\n--- ")
+    assert "RF-90417" in first and "Closed until Monday" in first and "Mill Lane" not in first and "lamp" not in first
+    assert "[secret]" in second and "4111" not in second and "RF-90417" not in second and third.endswith(": 0\n")
+
+
 def test_the_notebook_runs_in_a_real_kernel():
     notebook = nbclient.execute(nbformat.read(ROOT / "examples/inside_a_turn.ipynb", 4), timeout=120)
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]

@@ -28,7 +28,12 @@ _BEFORE_RESTART = (
     "Yesterday's loaf came out too dense.",
     "Big news: we moved, and I live in Portland now.",
 )
-_AFTER_RESTART = ("Suggest a Thai dish for tonight.", "Which city do I live in?", "What's my name?")
+_AFTER_RESTART = (
+    "Suggest a Thai dish for tonight.",
+    "What was the weather when you looked it up?",
+    "Which city do I live in?",
+    "What's my name?",
+)
 
 
 @tool
@@ -73,7 +78,7 @@ def run_demo(
 
     def converse(where: str, session_id: str, lines: Sequence[str]) -> None:
         with open_memory(where, embedder, index, create=True) as memory, model_errors():
-            chat = with_memory(agent, memory, long_term_messages=long_term, profile=long_term > 0)
+            chat = with_memory(agent, memory, long_term_messages=long_term, profile=long_term > 0, remember_tools=True)
             for line in lines:
                 print(f"\nAlice: {line}")
                 result = chat.invoke({"messages": [("user", line)], "session_id": session_id, "user_id": user_id})
