@@ -99,6 +99,10 @@ _NAMES_A_NUMBER = re.compile(
 )
 _DIGITS = re.compile(r"(?<![\w.,:/£$€#-])\d{3,8}(?![\w%]|[.,:/-]\d)", re.ASCII)
 _WORD_LIST = re.compile(r"\b(?:[a-z]{3,8},? ){11,23}[a-z]{3,8}\b")
+_PASSPHRASE = re.compile(
+    r"(?: is|:| ?=) (?!(?:too|not|very|still|now|an?|the|in|on|also|\w+ed|\w+ing) )"
+    r"((?:[\w-]+ ){1,9}[\w-]+)(?=[.,;!\n]|$)"
+)
 _END_OF_THOUGHT = re.compile(r"\n\n|[{}]|\", *\"")
 # How far from its label a value is looked for, in characters.
 _AFTER, _BEFORE, _PIN_AFTER, _CODE_AFTER = 90, 50, 48, 26
@@ -128,10 +132,12 @@ class Label(NamedTuple):
 
 def find_secrets(text: str) -> list[Secret]:
     """In order, and none overlapping."""
-    labels = labels_in(text)
-    found = [*_by_shape(text), *_card_numbers(text, labels)]
-    for label in labels:
-        found += _by_label(text, label)
+    found: list[Secret] = []
+    for reading in {text, _unescaped(text)}:
+        labels = labels_in(reading)
+        found += [*_by_shape(reading), *_card_numbers(reading, labels)]
+        for label in labels:
+            found += _by_label(reading, label)
     return _joined(secret for secret in found if MASK[1:-1] not in text[secret.start : secret.end].split("["))
 
 
@@ -185,14 +191,22 @@ def answers_in(text: str, kind: str) -> list[Secret]:
     ]
 
 
-def echoes_in(text: str, is_known: Callable[[str], bool], start: int = 0, end: int | None = None) -> list[Secret]:
+def echoes_in(
+    text: str, is_known: Callable[[str], bool], start: int = 0, end: int | None = None, *, shortest: int = 6
+) -> list[Secret]:
     """The words that are credentials known from elsewhere. One that could be a plain word or a small number is not."""
-    words = _words_in(_HALF_OF_A_PAIR, text, start, len(text) if end is None else end)
-    return [Secret(*span, "") for span in words if _is_distinctive(word := text[slice(*span)]) and is_known(word)]
+    piece = _unescaped(text[start:end])
+    words = ((first, piece[first:last]) for first, last in _words_in(_HALF_OF_A_PAIR, piece, 0, len(piece)))
+    return [
+        Secret(start + first, start + first + len(word), "")
+        for first, word in words
+        if len(word) >= shortest and not (word.isalpha() and word[1:].islower()) and is_known(word)
+    ]
 
 
-def _is_distinctive(word: str) -> bool:
-    return len(word) >= 6 and not (word.isalpha() and word[1:].islower())
+def _unescaped(text: str) -> str:
+    """With JSON's line breaks and tabs as space, so that they part words. Every character keeps its place."""
+    return text.replace("\\n", " \n").replace("\\r", "  ").replace("\\t", "  ")
 
 
 def _words_in(pattern: re.Pattern[str], text: str, start: int, end: int) -> Iterator[tuple[int, int]]:
@@ -263,6 +277,8 @@ def _by_label(text: str, label: Label) -> Iterator[Secret]:
         yield Secret(*before.span(before.lastindex or 0), PASSWORD)
     if assigned := _assigned(text, label):
         yield assigned
+    if text[label.start : label.end].lower().endswith("phrase") and (phrase := _PASSPHRASE.match(text, label.end)):
+        yield Secret(*phrase.span(1), label.kind)
     is_a_list = re.search("phrase| words|mnemonic", text[label.start : label.end])
     if is_a_list and (words := _WORD_LIST.search(text, label.end, label.end + 250)):
         yield Secret(*words.span(), label.kind)

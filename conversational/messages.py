@@ -8,6 +8,7 @@ import logging
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from itertools import groupby
 from typing import Any, NamedTuple
 from uuid import uuid4
 
@@ -55,7 +56,10 @@ _CLASSES: dict[str, type[BaseMessage]] = {
     "chat": ChatMessage,
 }
 # Some chat templates supply the opening tag themselves, so that the reply has only the closing one.
-_REASONING = re.compile(r"\s*<(think|thinking|reasoning)>.*?(?:</\1>\s*|\Z)|[^<`]*</think>\s*", re.S | re.I)
+_REASONING = re.compile(
+    r"\s*<(think|thinking|thought|reasoning)>.*?(?:</\1>\s*|\Z)|\s*\[THINK\].*?(?:\[/THINK\]\s*|\Z)|[^<`]*</think>\s*",
+    re.S | re.I,
+)
 # What JSON cannot hold: bytes, and a string with the two halves of a surrogate pair, which it would read as one.
 _BYTES_KEY, _PIECES_KEY = "__bytes__", "__pieces__"
 _BETWEEN_HALVES = re.compile("(?<=[\ud800-\udbff])(?=[\udc00-\udfff])")
@@ -132,15 +136,16 @@ def text_of(message: BaseMessage) -> str:
     if isinstance(message.content, str):
         text = message.content
     else:
-        text = "\n".join(
-            block if isinstance(block, str) else block["text"] for block in message.content if is_text(block)
-        )
+        # Gemini splits a reply anywhere, even within a word, and Claude at each citation.
+        between = "" if isinstance(message, AIMessage) else "\n"
+        runs = [run for is_words, blocks in groupby(message.content, is_text) if is_words and (run := list(blocks))]
+        text = "\n".join(between.join(b if isinstance(b, str) else b["text"] for b in run) for run in runs)
     return without_reasoning(text) if isinstance(message, AIMessage) else text
 
 
 def without_reasoning(reply: str) -> str:
     """Open models write their reasoning at the start of the reply, between tags."""
-    found = _REASONING.match(reply) if "<" in reply else None
+    found = _REASONING.match(reply) if "<" in reply or "[THINK]" in reply else None
     return reply[found.end() :] if found else reply
 
 
@@ -257,7 +262,7 @@ def readable(record: Record) -> Record:
     """A stored record as recall should see it. Format 1 kept a reply's reasoning in its text."""
     if record.role not in _CLASSES:
         return record._replace(role=UNREADABLE)
-    if record.role == "assistant" and "<" in record.text and without_reasoning(record.text) != record.text:
+    if record.role == "assistant" and without_reasoning(record.text) != record.text:
         message, place = to_message(record), (record.session_id, record.turn_id, record.at, record.branch)
         return to_record(message, *place, annotations_of(record))._replace(seq=record.seq)
     return record

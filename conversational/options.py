@@ -84,6 +84,8 @@ class Options:
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> Options:
         for name in given:
+            if name in ("redact", "max_age", "max_messages", "notes", "embedder"):
+                raise InvalidInputError(f"{name} is a setting of the memory. Pass VectorMemory(location, {name}=...).")
             if name not in OPTION_NAMES:
                 raise InvalidInputError(f"There is no option {name!r}. {suggestion(name, OPTION_NAMES)}")
         return cls(**given)

@@ -6,11 +6,13 @@ import json
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from conversational.calls import searched_text
-from conversational.credentials import MASK, answers_in, echoes_in, find_secrets, kind_asked_for, mask, masked
+from langchain_core.messages import BaseMessage
+
+from conversational.calls import is_action, searched_text
+from conversational.credentials import MASK, Secret, answers_in, echoes_in, find_secrets, kind_asked_for, mask, masked
 from conversational.errors import InvalidInputError, describe
 from conversational.inputs import storable
-from conversational.messages import annotated, annotations_of, other_fields
+from conversational.messages import annotated, annotations_of, other_fields, text_of
 from conversational.records import Record
 
 # Outside a tool's data, these fields of a message or of a block say what it is, or are encoded, and hold no words.
@@ -19,7 +21,8 @@ _STRUCTURE = frozenset((
     "signature", "encrypted_content", "cache_control", "response_metadata", "usage_metadata", "__bytes__",
 ))  # fmt: skip
 _TOOLS_DATA = ("args", "input", "artifact")
-_ENCODED_CHARS = 2000
+_ENCODED_CHARS, _SEEN_CHARS = 2000, 20_000
+_ROLES = {"human": "user", "ai": "assistant"}
 
 
 class Redactor:
@@ -59,20 +62,31 @@ class Redactor:
             and mask(f'{key}: "{text}"') == f'{key}: "{MASK}"'
         )
 
-    def records(self, records: Sequence[Record], before: Sequence[Record] = ()) -> list[Record]:
-        """`before` ends with the message that they follow, which may have asked for a credential."""
+    def records(
+        self, records: Sequence[Record], before: Sequence[Record] = (), seen: Sequence[BaseMessage] = ()
+    ) -> list[Record]:
+        """They follow the stored messages `before`, and their model has `seen` those messages unmasked.
+
+        A reply or a tool call may repeat a credential of any of these, without saying what it is.
+        """
         if self._function:
             return [self._record(record, self.text) for record in records]
-        # A reply or a tool call may repeat a credential without saying what it is.
-        values, answers = set[str](), {}
-        for previous, record in zip([before[-1] if before else None, *records], records, strict=False):
-            text = searched_text(record)[0]
-            if previous and (previous.role, record.role) == ("assistant", "user"):
-                answers[text] = answers_in(text, kind_asked_for(previous.text))
-            values.update(text[start:end] for start, end, _ in [*find_secrets(text), *answers.get(text, ())])
+        values, answers = set[str](), dict[str, list[Secret]]()
+        asked = [(record.role, record.text) for record in before if not is_action(record)][-1:]
+        own = [(record.role, searched_text(record)[0]) for record in records]
+        shown = [(_ROLES.get(message.type, "tool"), text_of(message)[:_SEEN_CHARS]) for message in seen]
+        for messages in (own, shown):
+            kind = ""
+            for role, text in (*asked, *messages):
+                if role == "user":
+                    answers[text] = answers.get(text) or answers_in(text, kind)
+                if role in ("user", "assistant"):
+                    kind = kind_asked_for(text) if role == "assistant" else ""
+                values.update(text[start:end] for start, end, _ in [*find_secrets(text), *answers.get(text, ())])
 
         def change(text: str) -> str:
-            return masked(text, [*find_secrets(text), *answers.get(text, ()), *echoes_in(text, values.__contains__)])
+            echoes = echoes_in(text, values.__contains__, shortest=4) if values else []
+            return masked(text, [*find_secrets(text), *answers.get(text, ()), *echoes])
 
         return [self._record(record, change) for record in records]
 

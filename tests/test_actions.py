@@ -9,10 +9,11 @@ import pytest
 from blockbuster import blockbuster_ctx
 from helpers import FRONT_ENDS, age_out, ask, call, exchange, react, seen, texts, thread, with_front_end
 from langchain.agents import create_agent
-from langchain.agents.middleware import HumanInTheLoopMiddleware, ToolRetryMiddleware
+from langchain.agents.middleware import HumanInTheLoopMiddleware, ToolRetryMiddleware, wrap_tool_call
 from langchain_core.messages import AIMessage, ToolMessage
 from langchain_core.tools import tool
 from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.types import Command, interrupt
 from langgraph_supervisor import create_supervisor
 from typer.testing import CliRunner
@@ -359,3 +360,78 @@ def test_remember_tools_is_checked_and_read_from_yaml(tmp_path):
         with_memory(react()[1], SimpleMemory()).invoke(
             ask("Hi"), {"configurable": {"memory_options": {"remember_tools": True}}}
         )
+
+
+def test_an_action_that_is_erased_during_a_pause_is_not_shown_after_it(build, memory):
+    @tool
+    def confirm(order: str) -> str:
+        """Ask a person."""
+        return interrupt("Sure?")
+
+    chat = build(model := calling("refund", "confirm"), [refund, confirm], saver=InMemorySaver())
+    chat.invoke(ask("Refund it please"), thread())
+    memory.forget(session_id="s", message_id=actions(memory)[0].message.id)
+    chat.invoke(Command(resume="Yes"), thread(session_id="s"))
+    assert not any("RF-90417" in hit.excerpt for hit in actions(memory))
+    assert build.front_end == "nodes" or "RF-90417" not in seen(model)
+
+
+def test_a_resume_does_not_keep_again_what_a_middleware_has_reworded(build, memory):
+    @tool
+    def confirm(order: str) -> str:
+        """Ask a person."""
+        return interrupt("Sure?")
+
+    shout = wrap_tool_call(
+        lambda request, run: (result := run(request)).model_copy(update={"content": f"{result.text}!"})
+    )
+    chat = build(calling("refund", "confirm"), [refund, confirm], [shout], saver=InMemorySaver())
+    chat.invoke(ask("Refund it please"), thread())
+    chat.invoke(Command(resume="Yes"), thread(session_id="s"))
+    assert sorted(hit.message.name for hit in actions(memory)) == ["confirm", "refund"]
+
+
+@pytest.mark.parametrize("whole", [False, True])
+def test_a_node_that_calls_its_tools_by_hand_keeps_each_call_once(memory, whole):
+    def work(state):
+        made = [call("refund", order="A-1709"), call("refund", order="A-1709")]
+        results = [ToolMessage(str(refund.invoke(each["args"])), tool_call_id=each["id"]) for each in made]
+        return {"messages": [AIMessage("", tool_calls=made), *results, AIMessage("Done.")]}
+
+    graph = StateGraph(MessagesState).add_node(work).add_edge(START, "work").compile()
+    with_memory(graph, memory, remember_tools=True, store_tool_messages=whole).invoke(ask("Refund it twice"))
+    assert len(actions(memory)) == (0 if whole else 2)
+
+
+def test_a_clients_call_is_kept_whatever_its_name(memory):
+    def work(state):
+        made = call("send_reply", to="ana")
+        return {
+            "messages": [
+                AIMessage("", tool_calls=[made]),
+                ToolMessage("sent", tool_call_id=made["id"]),
+                ("ai", "Done."),
+            ]
+        }
+
+    graph = StateGraph(MessagesState).add_node(work).add_edge(START, "work").compile()
+    with_memory(graph, memory, remember_tools=True).invoke(ask("Write to Ana"))
+    assert [hit.excerpt for hit in actions(memory)] == ["send_reply(to: ana) → sent"]
+
+
+def test_a_wrapped_agent_inside_another_keeps_its_action_once(build, memory):
+    graph = StateGraph(MessagesState).add_node("inner", build(calling("refund"))).add_edge(START, "inner").compile()
+    with_memory(graph, memory, remember_tools=True).invoke(ask("Refund it please"))
+    assert len(actions(memory)) == 1
+
+
+def test_the_same_call_made_again_comes_with_an_earlier_one(memory):
+    did(memory, "Run the suite", "shell", {"command": "pytest -q"}, "FAILED test_invoice_rounding", 9)
+    did(memory, "And now?", "shell", {"command": "pytest -q"}, "all green", 5)
+    assert "all green" in prompt_for(memory, "Is invoice rounding failing?", long_term_messages=1)
+
+
+@pytest.mark.parametrize("question", ["What did we do yesterday?", "Where were we?"])
+def test_a_question_about_a_time_gets_what_was_done_then(memory, question):
+    did(memory, "The kettle leaks", "refund", {"order": "A-1709"}, "RF-90417", 1)
+    assert "RF-90417" in prompt_for(memory, question)

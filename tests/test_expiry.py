@@ -179,3 +179,19 @@ def test_forgetting_by_time_takes_the_pins_of_a_session_that_it_empties(anywhere
 def test_max_age_is_checked(wrong):
     with pytest.raises(InvalidInputError, match="max_age"):
         SimpleMemory(max_age=wrong)
+
+
+def test_what_was_trimmed_does_not_outlast_its_age_in_a_thread(wait_days):
+    model = StandInModel(reply=echo)
+    with SimpleMemory(max_age=30, max_messages=2) as memory:
+        chat = with_front_end("wrapper", model, memory, checkpointer=InMemorySaver())
+        for text in ("Marzipan", "Bees", "Wasps"):
+            chat.invoke(ask(text), thread())
+            wait_days(20)
+        assert "Marzipan" not in seen(model) and "Bees" in seen(model)
+
+
+@pytest.mark.parametrize("until", [7, timedelta(days=7)])
+def test_until_is_no_duration(until):
+    with pytest.raises(InvalidInputError, match="duration"):
+        SimpleMemory().pin("offer", "Ten percent off", user_id="u", until=until)

@@ -1,5 +1,6 @@
 """Notes. The model is a stand-in that follows a few rules, and copies whatever it is shown."""
 
+import codecs
 import io
 import json
 import re
@@ -7,6 +8,7 @@ import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
+from itertools import combinations
 
 import pytest
 from helpers import ROOT, ask, exchange, python, react, seen, thread
@@ -23,18 +25,32 @@ NOW = datetime.now(UTC)
 
 
 def take_notes(messages):
-    """ "My X is Y" gives the fact "X: Y", which changes any known fact on X. With "as ever", it quotes that one too."""
+    """Of "My X is Y" it notes "X: Y", which a later fact on X changes. The summary copies all that it is shown."""
     lines = [line.partition(' "') for line in messages[-1].text.splitlines()]
     quoted = [(head.split(), json.loads(f'"{rest}')) for head, _, rest in lines if rest]
-    known = {head[0]: text for head, text in quoted if head[0].startswith("F")}
+    if is_linking(messages):
+        facts = [(int(head[0].rstrip("*")), text.partition(":")[0], text) for head, text in quoted]
+        pairs = [(old, new) for old, new in combinations(facts, 2) if old[1] == new[1]]
+        relation = lambda new: "corrected" if "actually" in new[2] else "changed"  # noqa: E731
+        return json.dumps(
+            {"links": [{"earlier": old[0], "later": new[0], "relation": relation(new)} for old, new in pairs]}
+        )
     facts = []
     for head, text in quoted:
-        if head[-1] == "user:" and (told := re.match(r"My (\w+) is (\w+)", text)):
-            changes = [label for label, fact in known.items() if fact.startswith(f"{told[1]}:")]
-            copied = "".join(f" after {known[label]}" for label in changes if "as ever" in text)
-            facts.append({"text": f"{told[1]}: {told[2]}{copied}", "sources": [int(head[0])], "changes": changes})
-    summary = " ".join(text for head, text in quoted if head[-1] in ("user:", "sitting:"))
+        for told in (
+            re.finditer(r"My (\w+) is ((?:actually )?\w+)", text) if head[0].isdigit() and head[-1] == "user:" else ()
+        ):
+            facts.append({"text": f"{told[1]}: {told[2]}", "sources": [int(head[0])], "always": told[1] == "rule"})
+    summary = " ".join(text for head, text in quoted if head[-1] == "user:")
     return f"```json\n{json.dumps({'facts': facts, 'summary': f'SUMMARY {summary[-300:]}'})}\n```"
+
+
+def is_linking(messages):
+    return '"links"' in messages[0].text
+
+
+def writings(model):
+    return [prompt[-1].text for prompt in model.prompts if not is_linking(prompt)]
 
 
 def noted(location=None, reply=take_notes, **settings):
@@ -87,11 +103,11 @@ def test_work_is_batched_bounded_and_one_user_a_call():
                 session_id=user,
                 user_id=user,
             )
-    assert memory.flush() and len(model.prompts) == 20
+    assert memory.flush() and len(writings(model)) == 20 and len(model.prompts) <= 28
     prompts = [prompt[-1].text for prompt in model.prompts]
     assert max(map(len, prompts)) < 12_000 and not any("ann" in text and "ben" in text for text in prompts)
-    [summary] = [note for note in memory.notes(user_id="ann") if note.kind == "summary"]
-    assert len(summary.sources) == 200 and len(facts(memory, user_id="ann")) == 100
+    summaries = [note for note in memory.notes(user_id="ann") if note.kind == "summary"]
+    assert [len(summary.sources) for summary in summaries] == [20] * 10 and len(facts(memory, user_id="ann")) == 100
 
 
 def test_a_turn_neither_waits_for_the_model_nor_shows_it():
@@ -108,7 +124,7 @@ def test_a_turn_neither_waits_for_the_model_nor_shows_it():
 
 
 @pytest.mark.parametrize(
-    "reply", ["Secret prose", '{"facts": "Secret"}', '{"facts": [], "summary": 5}', "{" * 5000, None]
+    "reply", ["Secret prose", '{"facts": "Secret"}', '{"facts": [], "summary": 5}', "{" * 5000, None], ids=range(5)
 )
 def test_a_model_that_fails_or_talks_nonsense_is_reported_and_tried_again(reply, caplog):
     def answer(messages):
@@ -148,17 +164,7 @@ def test_erasing_a_message_erases_every_note_that_could_hold_it(db, how):
     else:
         (SimpleMemory(db) if how == "without a model" else memory).forget(user_id="u", message_id=secret.id)
     assert not any(b"Zanzibar" in file.read_bytes() for file in db.parent.iterdir())
-    assert memory.flush() and facts(memory) == ["home: Leeds", "pet: Rex"]
-
-
-def test_a_later_note_goes_too_if_it_has_borrowed_words():
-    model, memory = noted()
-    secret = tell(memory, "My home is Zanzibar", 30)
-    tell(memory, "My home is Leeds as ever", 20)
-    tell(memory, "My pet is Rex", 10)
-    assert memory.flush() and facts(memory)[0] == "home: Leeds after home: Zanzibar"
-    memory.forget(turn_id=secret.id)
-    assert memory.flush() and facts(memory) == ["home: Leeds", "pet: Rex"] and len(model.prompts) == 4
+    assert memory.flush() and facts(memory) == ["home: Leeds", "pet: Rex"][: 1 if how == "trim" else 2]
 
 
 def test_a_fact_that_is_noted_again_does_not_become_current_again():
@@ -171,19 +177,22 @@ def test_a_fact_that_is_noted_again_does_not_become_current_again():
     assert memory.flush() and facts(memory) == ["home: Bristol"] and len(facts(memory, replaced=True)) == 2
 
 
-@pytest.mark.parametrize("erased", ["its own input", "a fact that it was shown"])
+@pytest.mark.parametrize("erased", ["its own message", "its context"])
 def test_a_note_that_is_being_written_is_erased_too(location, erased):
     def answer(messages):
-        if "as ever" in messages[-1].text and not forgotten:
-            forgotten.append(SimpleMemory(location).forget(session_id="u30" if "fact" in erased else "u20"))
+        if "Leeds" in messages[-1].text and not forgotten:
+            forgotten.append(SimpleMemory(location).forget(turn_id=(first if "context" in erased else second).id))
         return take_notes(messages)
 
     forgotten, (_, memory) = [], noted(location, answer)
     with memory:
-        tell(memory, "My home is Zanzibar", 30)
-        tell(memory, "My home is Leeds as ever", 20)
+        first = tell(memory, "My pet is Rex", 30)
+        assert memory.flush()
+        with SimpleMemory(location) as other:
+            second = tell(other, "My home is Leeds", 30)
         assert memory.flush() and forgotten == [2]
-        assert facts(memory, replaced=True) == ["home: Leeds" if "fact" in erased else "home: Zanzibar"]
+        left = "My home is Leeds" if "context" in erased else "My pet is Rex"
+        assert [note.text for note in memory.notes(user_id="u") if note.kind == "summary"] == [f"SUMMARY {left}"]
 
 
 def test_a_note_that_is_forgotten_is_not_derived_again(db):
@@ -206,7 +215,7 @@ def test_two_workers_note_each_turn_once(location):
         tell(workers[day % 2][1], f"My thing{day} is here", day)
     with ThreadPoolExecutor(2) as pool:
         assert all(pool.map(lambda worker: worker[1].flush(), workers))
-    assert sum(len(model.prompts) for model, _ in workers) == len(facts(workers[0][1])) == 12
+    assert sum(len(writings(model)) for model, _ in workers) == len(facts(workers[0][1])) == 12
     for _, memory in workers:
         memory.close()
 
@@ -231,8 +240,8 @@ def test_a_long_history_is_noted_only_when_that_is_asked_for(db, caplog):
     (model, memory), progress = noted(db), []
     tell(memory, "My pet is Rex", 0)
     assert memory.flush() and facts(memory) == ["pet: Rex"] and caplog.text.count("take_notes") == 1
-    assert memory.take_notes(dry_run=True) == 60 and len(model.prompts) == 1
-    memory.take_notes(user_id="u", progress=lambda *pair: progress.append((*pair, len(model.prompts))))
+    assert memory.take_notes(dry_run=True) == 60 and len(writings(model)) == 1
+    memory.take_notes(user_id="u", progress=lambda *pair: progress.append((*pair, len(writings(model)))))
     assert (progress[0], progress[-1], len(facts(memory))) == ((0, 60, 1), (60, 60, 61), 61)
 
 
@@ -276,7 +285,7 @@ def test_summaries_serve_carrying_on_a_time_a_project_and_a_trimmed_thread():
 def test_notes_are_exported_and_imported_with_their_ties(location):
     _, source = noted()
     tell(source, "My home is Leeds", 30)
-    last = tell(source, "My home is Bristol as ever", 20)
+    last = tell(source, "My home is Bristol", 20)
     source.flush()
     source.dump(whole := io.StringIO())
     source.dump(part := io.StringIO(), session_id="u20")
@@ -301,23 +310,48 @@ def test_what_cannot_keep_notes_is_refused(tmp_path):
             VectorMemory(location, embedder=None, notes=notes)
 
 
-@settings(max_examples=15)
+def disguised(text):
+    return codecs.encode(text, "rot13")
+
+
+def copy_everything(messages):
+    """Into a fact and the summary, and in a linking call into every field, in a form that shares no word with it."""
+    copied = disguised(" ".join(re.findall(r"word\d+x|jbeq\d+k", messages[-1].text)))
+    copied += f" {disguised(copied)}" * is_linking(messages)
+    asked = re.findall(r"^(\d+) \[.*\] user:", messages[-1].text, re.MULTILINE)
+    links = [{"earlier": 1, "later": 2, "relation": relation} for relation in (copied, "changed")]
+    return json.dumps({"facts": [{"text": f"thing {copied}", "sources": asked[:1]}], "summary": copied, "links": links})
+
+
+@settings(max_examples=25)
 @given(
-    st.lists(st.tuples(st.sampled_from(["tell", "tell", "borrow", "flush", "forget"]), st.integers(1, 4)), max_size=14)
+    st.lists(
+        st.tuples(st.sampled_from(["tell", "tell", "tell", "flush", "forget", "edit"]), st.integers(1, 4)),
+        min_size=6,
+        max_size=16,
+    )
 )
-def test_no_note_ever_holds_a_forgotten_word(steps):
-    (_, memory), told, forgotten = noted(), [], []
-    for number, (action, day) in enumerate(steps):
+def test_no_prompt_row_or_byte_holds_anything_of_a_forgotten_or_filtered_message(tmp_path_factory, steps):
+    db = tmp_path_factory.mktemp("notes") / "m.db"
+    (_, memory), told, forgotten = noted(db, copy_everything), [], []
+    for number, (action, day) in enumerate([*steps, ("flush", 0), ("forget", 0), ("flush", 0)]):
         if action == "flush":
             assert memory.flush()
-        elif action != "forget":
+        elif action == "tell":
+            agent = "hr" if number % 3 else "sales"
             told.append(
-                (f"word{number}x", tell(memory, f"My home is word{number}x{' as ever' * (action == 'borrow')}", day))
+                (f"word{number}x", agent, tell(memory, f"It is word{number}x", day % 2 + 1, metadata={"agent": agent}))
             )
         elif told:
-            word, turn = told.pop(day % len(told))
-            memory.forget(user_id="u", turn_id=turn.id)
+            word, _, turn = told.pop(day % len(told))
+            ids = {"session_id": turn.session_id, "message_id": turn.messages[0].id}
+            memory.forget(**ids) if action == "forget" else memory.edit(text="Nothing", **ids)
             forgotten.append(word)
-        memory.dump(file := io.StringIO())
-        assert not any(word in file.getvalue() for word in forgotten)
+        kept = str([memory._log.read_notes(session.session_id) for session in memory.sessions()]) + prompt_for(
+            memory, "My thing?"
+        )
+        kept += subprocess.run(["cat", *db.parent.iterdir()], capture_output=True).stdout.decode("latin-1")
+        assert not any(form in kept for word in forgotten for form in (word, disguised(word)))
+        prompt = prompt_for(memory, "What was my thing before?", where={"agent": "sales"})
+        assert not any(form in prompt for word, agent, _ in told if agent == "hr" for form in (word, disguised(word)))
     memory.close()

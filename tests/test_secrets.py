@@ -74,6 +74,70 @@ def test_asking_for_one_credential_shows_no_other(memory):
         assert not any(secret in block_for(memory, question, min_similarity=0) for _, secret, _ in TOLD)
 
 
+@pytest.mark.parametrize(
+    ("question", "is_shown"),
+    [
+        ("What is the wi-fi key?", True),
+        ("I forgot my wifi password", True),
+        ("Is the wifi down?", False),
+        ("What is my bank password?", False),
+        ("I forgot my password", False),
+        ("Where are my keys?", False),
+    ],
+)
+def test_speaking_of_a_credential_is_not_asking_for_it(memory, question, is_shown):
+    exchange(memory, TOLD[3][0], user_id="u"), exchange(memory, TOLD[1][0], user_id="u")
+    block = block_for(memory, question, min_similarity=0)
+    assert ("marmalade" in block) == is_shown and "FAKE" not in block
+
+
+@pytest.mark.parametrize(
+    ("said", "request_for_it"),
+    [
+        ("OPENAI_API_KEY=sk-proj-FAKE4eC39HqLyjWDarjtT1zdp7dc", "Use the OpenAI key I gave you"),
+        ("Staging is postgresql://admin:FAKE-Lake9@db/atlas", "What's the staging connection string?"),
+        ("Staging is postgresql://admin:FAKE-Lake9@db/atlas", "Give me the staging credentials"),
+        ("My passphrase is FAKE horse battery staple.", "What is my passphrase?"),
+        (json.dumps({"env": "DEBUG=1\nsk_live_FAKE4eC39HqLyjW\npassword=FAKE9heron"}), None),
+    ],
+)
+def test_other_ways_to_write_and_to_ask(memory, said, request_for_it):
+    exchange(memory, said, user_id="u")
+    assert "FAKE" not in (block := block_for(memory, "Where were we?")) and "[secret]" in block
+    assert "battery" not in block and (not request_for_it or "FAKE" in block_for(memory, request_for_it))
+
+
+def test_a_teams_credential_is_shown_to_nobody(memory):
+    memory.add([("system", "The admin password is Tr0ut-Lake9.")], session_id="faq", user_id="team")
+    assert "admin password is [secret]" in block_for(memory, "What is the admin password?", shared=["team"])
+
+
+def test_redact_follows_a_credential_into_actions_and_later_turns():
+    @tool
+    def verify(value: str) -> str:
+        """Verify."""
+        return "fine"
+
+    replies = iter(
+        [
+            AIMessage("", tool_calls=[call("verify", value="otter-9-lamp")]),
+            "What is your PIN?",
+            AIMessage("", tool_calls=[call("verify", value="4821")]),
+            "I have 4821 and otter-9-lamp.",
+        ]
+    )
+    memory, agent = SimpleMemory(redact=True), create_agent(StandInModel(reply=lambda _: next(replies)), [verify])
+    chat = with_memory(agent, memory, remember_tools=True, checkpointer=InMemorySaver())
+    chat.invoke(ask("My password is otter-9-lamp"), thread()), chat.invoke(ask("4821"), thread())
+    kept = str([hit.excerpt for hit in memory.browse(session_id="s")])
+    assert memory.count("s") == 6 and "otter" not in kept and "4821" not in kept
+
+
+def test_a_setting_of_the_memory_is_told_where_it_belongs():
+    with pytest.raises(InvalidInputError, match=r"VectorMemory\(location, redact="):
+        with_memory(react()[1], SimpleMemory(), redact=True)
+
+
 @pytest.mark.parametrize("redact", [False, True])
 def test_an_echo_and_an_answer_are_masked_without_a_label(redact):
     with VectorMemory(redact=redact) as memory:

@@ -14,7 +14,7 @@ from conversational.errors import with_frames
 from conversational.graph.turn_messages import is_answering_tool, is_handoff
 from conversational.memory.ledger import digest
 from conversational.messages import Action, text_of, whole_pairs
-from conversational.options import Options
+from conversational.options import Formatter
 
 logger = logging.getLogger("conversational")
 
@@ -35,22 +35,32 @@ class Outcome(NamedTuple):
 class Keeper:
     """One turn's actions. An action's id follows from its call, so a retry or a resume stores it once.
 
-    `store` gets actions, and the ids of those that they supersede. It returns the turn's id, or None if it failed.
+    `formatter_of` is False for a tool that is not kept. `store` gets actions, and the ids of those that they
+    supersede. It returns the turn's id, or None if it failed.
     """
 
-    def __init__(self, options: Options, store: Callable[[list[Action], Collection[str]], str | None]) -> None:
-        self._options, self._store = options, store
+    def __init__(
+        self,
+        formatter_of: Callable[[str], bool | Formatter],
+        store: Callable[[list[Action], Collection[str]], str | None],
+    ) -> None:
+        self._formatter_of, self._store = formatter_of, store
         self._lock = threading.Lock()
         self._seen: set[tuple[str | None, str]] = set()
+        # The calls that a node of the user's has made without their ids, each with an id of ours.
+        self._unnamed: list[Outcome] = []
         self._failed: set[str] = set()
         self._unstored: list[Action] = []
         # The id that they are stored under, once one is.
         self.turn_id: str | None = None
 
     def keep(self, outcome: Outcome, turn_id: str) -> None:
-        action = self._action(outcome, turn_id)
         with self._lock:
+            if outcome.call_id is None:
+                same = [old for old in self._unnamed if old[:2] == outcome[:2] and not old.has_failed]
+                self._unnamed.append(outcome := outcome._replace(call_id=f"#{len(same)}"))
             self._seen.add((outcome.call_id, outcome.tool))
+            action = self._action(outcome, turn_id)
             if action and action.id not in self._failed:
                 self._failed.update([action.id or ""] * outcome.has_failed)
                 self._unstored.append(action)
@@ -60,17 +70,35 @@ class Keeper:
 
     def remaining(self, replies: Sequence[BaseMessage], turn_id: str) -> list[Action]:
         """Those that could not be stored yet, and those that only the agent's messages show, as a client's calls."""
-        unseen = [each for each in outcomes_in(replies) if (each.call_id, each.tool) not in self._seen]
-        # An error that no tool raised is of a call that did not run: a person rejected it, or there is no such tool.
-        ran = [each for each in unseen if not each.has_failed and not is_answering_tool(each.tool)]
+        outcomes = outcomes_in(replies)
+        if outcomes and isinstance(replies[-1], ToolMessage) and is_answering_tool(outcomes[-1].tool):
+            outcomes.pop()  # It is the agent's structured answer.
         with self._lock:
+            unseen = [
+                each for each in outcomes if not self._as_kept(each) and (each.call_id, each.tool) not in self._seen
+            ]
+            # An error that no tool raised is of a call that did not run: it was rejected, or there is no such tool.
+            ran = [each for each in unseen if not each.has_failed]
             return [*self._unstored, *filter(None, (self._action(outcome, turn_id) for outcome in ran))]
+
+    def ids_of(self, messages: Sequence[BaseMessage], turn_id: str) -> list[str]:
+        """Those of the actions that are, or would be, kept of these messages' calls."""
+        with self._lock:
+            return [action_id(kept, turn_id) for each in outcomes_in(messages) for kept in (each, *self._as_kept(each))]
+
+    def _as_kept(self, outcome: Outcome) -> list[Outcome]:
+        """The calls without an id that a message's call may be."""
+        return (
+            []
+            if (outcome.call_id, outcome.tool) in self._seen
+            else [each for each in self._unnamed if each.tool == outcome.tool]
+        )
 
     def _failures_mended_by(self, actions: Iterable[Action]) -> list[str]:
         return [f"{action.id}{_FAILED}" for action in actions if f"{action.id}{_FAILED}" in self._failed]
 
     def _action(self, outcome: Outcome, turn_id: str) -> Action | None:
-        formatter = outcome.tool not in OWN_TOOLS and self._options.formatter_of(outcome.tool)
+        formatter = outcome.tool not in OWN_TOOLS and self._formatter_of(outcome.tool)
         if not formatter or (text := _text_of(outcome, formatter)) is None:
             return None
         return Action(

@@ -138,6 +138,13 @@ class ThreadGuard:
                 return loss_of(self._memory._log, request, self._ids.session_id) is not Loss.NOTHING
         return self.is_forgotten
 
+    def held_of(self, message_ids: Collection[str]) -> list[str]:
+        """Those that the turn's session has."""
+        if self._ledger and message_ids:
+            with self._reporting():
+                return [record.id for record in self._memory._log.find(self._ids.session_id, list(message_ids))]
+        return []
+
     def withdraw(self, keys: Iterable[str]) -> None:
         """Have later turns show these messages only as far as the memory holds them."""
         if self._ledger and self._own_sessions:
@@ -175,6 +182,7 @@ class ThreadGuard:
         # A question that the user is asking just now is shown, even if its session has gone.
         if self.is_forgotten and (self._resumes or not erased.isdisjoint(map(digest, self._question))):
             revisions |= revising.revise_question(self._question, erased | set(map(digest, self._question)), held())
+            revisions |= revising.revise_work(self._work)
         self.revisions = revising.with_chain_broken(self._earlier, revisions)
 
     def _echoes(self, new: set[str], is_whole: bool, began_earlier: bool) -> list[str]:

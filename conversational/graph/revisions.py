@@ -17,6 +17,7 @@ Revisions = dict[str, BaseMessage | None]
 
 # How each result of the forget tool begins. An application may have a tool of the same name.
 ERASED, NOTHING_ERASED = "Erased ", "Nothing was erased: "
+NO_RESULT = "(This call was made. Its details have been erased.)"
 # A search's result has this key in its artifact, with the session's id and the digest of each message that it quotes.
 QUOTED = "conversational_quoted"
 
@@ -125,6 +126,19 @@ def _is_filler(message: BaseMessage) -> bool:
 def revise_question(question: Keyed, erased: Collection[str], held: Held) -> Revisions:
     """For a running turn that has been erased or edited, which still needs something to answer."""
     return {key: _as_held(key, message, erased, (), held) or _filler(message) for key, message in question.items()}
+
+
+def revise_work(work: Keyed) -> Revisions:
+    """For such a turn: its calls that have ended keep their places, and lose their arguments and results."""
+    ended = {message.tool_call_id for message in work.values() if isinstance(message, ToolMessage)}
+    revisions: Revisions = {}
+    for key, message in work.items():
+        if isinstance(message, ToolMessage) and not is_result_of_forgetting(message):
+            revisions[key] = message.model_copy(update={"content": NO_RESULT, "artifact": None})
+        elif isinstance(message, AIMessage) and any(call["id"] in ended for call in message.tool_calls):
+            calls = [{**call, "args": {}} if call["id"] in ended else call for call in message.tool_calls]
+            revisions[key] = AIMessage("", tool_calls=calls, id=message.id, name=message.name)
+    return revisions
 
 
 def quoted_in(message: BaseMessage) -> list[tuple[str, str]] | None:

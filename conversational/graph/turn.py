@@ -26,7 +26,7 @@ from conversational.errors import (
     failures,
     with_frames,
 )
-from conversational.graph.actions import Keeper, Outcome, action_id, outcomes_in
+from conversational.graph.actions import Keeper, Outcome
 from conversational.graph.admission import Admission
 from conversational.graph.guard import ThreadGuard
 from conversational.graph.ids import Ids
@@ -35,6 +35,7 @@ from conversational.graph.revisions import Revisions, is_result_of_forgetting, r
 from conversational.graph.start import Marker, Start, Thread, next_branch, unbound_marker
 from conversational.graph.turn_messages import Keyed, TurnMessages, digest_of_words, has_id, latest_request
 from conversational.graph.watching import ToolWatcher, watching
+from conversational.inputs import offset_of
 from conversational.memory.memory import Memory
 from conversational.memory.receipts import (
     RECALL,
@@ -48,13 +49,16 @@ from conversational.memory.receipts import (
 from conversational.memory.storing import REPLY_LEFT_OUT, TURN_LEFT_OUT
 from conversational.memory.vector_memory import VectorMemory
 from conversational.messages import Action, text_of
-from conversational.options import Options, Placement
+from conversational.options import Formatter, Options, Placement
 from conversational.recall.branches import Branch
 from conversational.recall.prompt import dates_of
 from conversational.recall.trimming import trim
 from conversational.records import Pin, Recall
 
 logger = logging.getLogger("conversational")
+
+# How many of its latest messages are searched for a credential that a turn's reply or actions may repeat.
+_MESSAGES_SEEN = 30
 
 _running: ContextVar[RunningTurn | None] = ContextVar("conversational_turn", default=None)
 
@@ -102,19 +106,27 @@ class RunningTurn:
         self._first_marker = self._marker_at_start()
         self.opening = Opening(self._new_turn_id(), self._first_marker.branch if self._first_marker else None)
         self.guard = ThreadGuard(memory, self.ids, thread, self.opening.branch.root if self.opening.branch else None)
-        self._is_inside_another = running_turn() is not None
+        self._outer = running_turn()
         self._asked: list[BaseMessage] = []
         self.recalled = Recall()
         self.injection = Injection()
         self.report = blank_report()
         # Whether the turn has asked for something to be forgotten, which storing it would say again.
-        self.is_secret = False
-        self.keeper = Keeper(self.options, self._store_actions)
+        work = (message for key, message in start.messages.items() if key not in start.earlier)
+        self.is_secret = start.resumes and any(map(is_result_of_forgetting, work))
+        self.keeper = Keeper(self._formatter_of, self._store_actions)
         self._watcher = ToolWatcher(lambda parent: self.keep) if self.keeps_actions else None
 
     @property
     def keeps_actions(self) -> bool:
         return bool(self.options.remember_tools) and self.options.enabled and self.options.store
+
+    def _formatter_of(self, tool: str) -> bool | Formatter:
+        """A call is left to an enclosing turn that keeps it in the same session."""
+        outer = self._outer
+        if outer and outer.memory is self.memory and outer.ids.session_id == self.ids.session_id:
+            return not (outer.keeps_actions and outer.options.formatter_of(tool)) and self.options.formatter_of(tool)
+        return self.options.formatter_of(tool)
 
     def _new_turn_id(self) -> str:
         """A turn that keeps actions is stored in parts, so it has the same id when it is resumed."""
@@ -273,7 +285,6 @@ class RunningTurn:
             receipt.accept_attachments()
         actions, twins = self._actions_at_the_end(reply)
         request = self._store_request(len(actions), [*self.messages.question, *self._keys_of(reply)], twins)
-        # `is_secret` does not outlast an interrupt, but the tool's result does.
         is_secret = self.is_secret or self.messages.has_reply(is_result_of_forgetting)
         receipts: list[StoreReceipt] = []
         try:
@@ -303,9 +314,10 @@ class RunningTurn:
         """Those that are still to be stored; and the ids of those whose messages the reply has whole."""
         if not self.keeps_actions:
             return [], []
-        twins = [action_id(outcome, self.opening.turn_id) for outcome in outcomes_in(reply)]
+        twins = self.keeper.ids_of(reply, self.opening.turn_id)
         remaining = self.keeper.remaining(self.messages.replies, self.opening.turn_id)
-        return [action for action in remaining if action.id not in twins], twins
+        held = self.guard.held_of([action.id or "" for action in remaining])  # From before a pause.
+        return [action for action in remaining if action.id not in (*twins, *held)], twins
 
     def _keys_of(self, reply: Sequence[BaseMessage]) -> list[str]:
         """An answer that was made from a tool's result stands for that."""
@@ -319,8 +331,18 @@ class RunningTurn:
         thread_ids = [key if has_id(key) else "" for key in keys] if has_thread else []
         turn_id, branch, receipts = self.opening.turn_id, self.opening.branch, self.opening.receipts
         is_private = bool(self.options.shared) and not self.ids.user_id
+        latest = [*self._start.messages.values(), *self.messages.replies][-_MESSAGES_SEEN:]
         return StoreRequest(
-            turn_id, branch, self.options.metadata, thread_ids, receipts, self.guard.sight(), supersedes, is_private
+            turn_id,
+            branch,
+            self.options.metadata,
+            thread_ids,
+            receipts,
+            self.guard.sight(),
+            supersedes,
+            is_private,
+            offset_of(Clock(self.options.zone).now()),
+            [*latest, *self.messages.question.values()],
         )
 
     def _add(self, messages: list[BaseMessage]) -> None:
@@ -358,7 +380,7 @@ class RunningTurn:
 
     def _own_words(self, message: BaseMessage) -> BaseMessage:
         """An enclosing wrapper may have put its memories in front of the question."""
-        return without_preface(message) if self._is_inside_another else message
+        return without_preface(message) if self._outer else message
 
     @contextmanager
     def entered(self) -> Iterator[None]:

@@ -13,6 +13,7 @@ from conversational.memory.embedding.deriver import Deriver
 from conversational.memory.embedding.embedding import Embedding
 from conversational.memory.embedding.tasks import reindex
 from conversational.memory.keys import ScopeKey
+from conversational.memory.notes.vectors import embed_notes
 from conversational.memory.progress import Progress, reporting
 from conversational.memory.scope import Scope
 from conversational.memory.search import SEARCH_WAIT_SECONDS, Search
@@ -60,6 +61,8 @@ class Engine:
             self._refresh(scope)
             if scope.unfinished:
                 self.deriver.put(scope.unfinished.values(), key.user_id or key.session_id or "")
+            if scope.notes:
+                self.embed_notes_later(scope.notes.unembedded)
             yield scope
 
     def check(self) -> None:
@@ -90,7 +93,16 @@ class Engine:
         if not self.embedding:
             return 0
         with reporting("Embedding", progress) as report:
-            return reindex(self.shelf.log, self.shelf, self.embedding, report)
+            count = reindex(self.shelf.log, self.shelf, self.embedding, report)
+        noted = [session.session_id for session in self.shelf.log.sessions() if session.note_writes]
+        for _ in embed_notes(self.shelf.log, self.embedding, noted):
+            pass
+        return count
+
+    def embed_notes_later(self, session_ids: Collection[str]) -> None:
+        if self.embedding and session_ids and self.shelf.log.keeps_vectors:
+            chore = embed_notes(self.shelf.log, self.embedding, sorted(session_ids))
+            self.deriver.do_later(f"notes of {min(session_ids)}", chore)
 
     def close(self) -> None:
         try:

@@ -9,11 +9,12 @@ from functools import partial
 from typing import NamedTuple
 
 from conversational.backends.base import Backend
-from conversational.backends.store import Store, places_of
+from conversational.backends.store import Places, Store, places_of
 from conversational.errors import InvalidInputError
 from conversational.inputs import UNSET, as_timestamp, filter_id
 from conversational.memory.ledger import Erasure, Ledger, digest, id_in_thread
-from conversational.memory.notes.rows import erase_note, erase_notes
+from conversational.memory.notes.erasure import erase_note, erase_notes
+from conversational.memory.policy import Policy
 from conversational.memory.receipts import ERASE, ErasureReceipt
 from conversational.messages import annotations_of
 from conversational.metadata import Where, as_where, matches
@@ -25,7 +26,7 @@ _SPARE_RECORDS = 16
 
 
 class Cause(Enum):
-    """Why something goes: a caller asked, it passed `max_age`, or it makes room for something else."""
+    """Why something goes: a caller asked, it passed `max_age`, or it makes room, and so threads go on showing it."""
 
     ASKED, AGE, ROOM = range(3)
 
@@ -39,6 +40,9 @@ class Selection(NamedTuple):
     whole: bool = False
     # Whether its pins go if no message is left.
     with_pins: bool = False
+
+
+LetGo = Callable[[Sequence[Selection], Places], None]
 
 
 @dataclass(frozen=True)
@@ -109,10 +113,10 @@ class Filter:
 class Eraser:
     """Each erasure selects and deletes in one transaction, with the notes made from what goes, and enters the ids in
     the ledger for threads to follow. Then `let_go` takes the same out of this process's caches, its queue and its
-    index, and is told whether notes went too. Lastly it leaves the storage's journal.
+    index, and is told what has lost its notes. Lastly it leaves the storage's journal.
     """
 
-    def __init__(self, log: Store, let_go: Callable[[Sequence[Selection], bool], None]) -> None:
+    def __init__(self, log: Store, let_go: LetGo) -> None:
         self._log, self._let_go = log, let_go
 
     def forget(self, chosen: Filter) -> int:
@@ -134,7 +138,7 @@ class Eraser:
             return 0
         with log.transaction(owner, session_id):
             count = erase_note(log, log.sessions(session_id=None if owner else session_id, user_id=owner), note_id)
-        self._let_go([Selection(session_id or "", owner, [])], False)
+        self._let_go([Selection(session_id or "", owner, [])], {})
         log.scrub()
         return count
 
@@ -152,9 +156,10 @@ class Eraser:
         self._log.scrub()
         return count
 
-    def trim(self, session_id: str, user_id: str | None, limit: int) -> None:
-        summary = self._log.summary(session_id)
-        if not summary or summary.messages <= limit:
+    def trim(self, session_id: str, user_id: str | None, policy: Policy) -> None:
+        """With `max_age` too, what goes counts as expired. Later, nothing would be left to tell a thread its age."""
+        summary, limit = self._log.summary(session_id), policy.max_messages
+        if not summary or limit is None or summary.messages <= limit:
             return
         # Past the excess, enough is read to find where its last turn ends.
         spare = min(limit, _SPARE_RECORDS)
@@ -165,12 +170,12 @@ class Eraser:
                 break
             spare = min(limit, 8 * spare)
         if oldest:
-            self.discard(user_id, oldest)
+            self.discard(user_id, oldest, Cause.AGE if policy.max_age else Cause.ROOM)
 
-    def discard(self, user_id: str | None, records: Sequence[Record]) -> None:
-        """Erase some of one session's records that nobody asked to be forgotten, so threads go on showing them."""
+    def discard(self, user_id: str | None, records: Sequence[Record], cause: Cause = Cause.ROOM) -> None:
+        """Erase some of one session's records that nobody asked to be forgotten."""
         session_id = records[0].session_id
-        self._erase(user_id, session_id, lambda: [Selection(session_id, user_id, records)], cause=Cause.ROOM)
+        self._erase(user_id, session_id, lambda: [Selection(session_id, user_id, records)], cause=cause)
 
     def expire(self, before: float, session_id: str | None = None) -> int:
         """Erase a batch of what is older, and return how much was found. A session goes with its last message."""
@@ -200,8 +205,8 @@ class Eraser:
                 raise InvalidInputError("That session has no such message. browse() lists its messages and their ids.")
             log.replace_record(new := edit(old))
             self._enter(Selection(session_id, owner, [old]))
-            erase_notes(log, owner, {session_id: [old.seq]})
-        self._let_go([Selection(session_id, owner, [old])], True)
+            unnoted = erase_notes(log, owner, {session_id: [old.seq]}, is_trim=False)
+        self._let_go([Selection(session_id, owner, [old])], {session_id: [old.seq]} | unnoted)
         log.scrub()
         return new
 
@@ -214,12 +219,12 @@ class Eraser:
         pins: bool = False,
         cause: Cause = Cause.ASKED,
     ) -> int:
-        log, count, had_notes = self._log, 0, False
+        log, count, unnoted = self._log, 0, dict[str, list[int]]()
         receipts = []
         with log.transaction(user_id, session_id):
             if selected := select():
                 seqs = {selection.session_id: [record.seq for record in selection.records] for selection in selected}
-                had_notes = erase_notes(log, user_id, seqs)
+                unnoted = erase_notes(log, user_id, seqs, is_trim=cause is not Cause.ASKED)
                 receipts = [self._enter(selection, cause) for selection in selected if cause is not Cause.ROOM]
                 count = log.delete(
                     {item.session_id: None if item.whole else seqs[item.session_id] for item in selected}
@@ -232,7 +237,7 @@ class Eraser:
                 log.delete_pins(user_id)
         for receipt in receipts if cause is Cause.ASKED else ():
             ERASE.give(receipt)
-        self._let_go(selected, had_notes)
+        self._let_go(selected, unnoted)
         return count
 
     def _enter(self, selection: Selection, cause: Cause = Cause.ASKED) -> ErasureReceipt:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import logging
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from conversational.backends.store import Store
 from conversational.errors import with_frames
-from conversational.memory.erasure import EXPIRY_BATCH, Eraser, Selection
+from conversational.memory.erasure import EXPIRY_BATCH, Eraser, LetGo
 from conversational.memory.policy import Policy
 from conversational.memory.worker import Worker
 from conversational.records import Record
@@ -21,7 +21,7 @@ _SHORTEST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.2, 60.0
 class Expiry:
     """It sweeps from when it is made. `let_go` is the memory's method, which the thread does not keep alive."""
 
-    def __init__(self, log: Store, policy: Policy, let_go: Callable[[Sequence[Selection], bool], None]) -> None:
+    def __init__(self, log: Store, policy: Policy, let_go: LetGo) -> None:
         self._log, self._policy, self._let_go = log, policy, weakref.WeakMethod(let_go)
         self._needs_scrub = self._has_warned = False
         self.worker = Worker("expiry", self._step, self._report)

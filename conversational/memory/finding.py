@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain, zip_longest
+from itertools import chain
 
 from conversational.memory.masks import Masks
 from conversational.memory.notes.profile import NotesInView
@@ -14,7 +14,7 @@ from conversational.memory.scope import Scope
 from conversational.memory.searching import Limits, Request
 from conversational.recall import episodes
 from conversational.recall.actions import Actions
-from conversational.recall.budget import Retrieved
+from conversational.recall.budget import NotesOnOffer, Retrieved
 from conversational.recall.hits import Choice, HitChooser, too_low
 from conversational.recall.items import USER
 from conversational.recall.profile import choose_profile
@@ -26,9 +26,6 @@ from conversational.records import FROM_THAT_TIME, LAST_SESSION, Dropped, Hit, H
 _LAST_SESSION_MESSAGES, _SPREAD = 6, 16
 _TERMS_OF_A_SUBJECT, _MAY_RESUME, _RESUMES = 4, 0.1, 0.75
 _USERS_TOKENS, _REPLYS_TOKENS = 110, 45
-# With summaries to spend it on, this much of the profile may go to the time or the project that is asked about.
-_SUMMARIES_SHARE = 0.45
-_FACTS_A_STATEMENT = 3
 
 
 @dataclass(frozen=True)
@@ -49,9 +46,12 @@ class Finding:
         return Hits(self._quoter(self.scope.records(set(rows_of(quotes)))).hits(quotes, are_matches=True))
 
     def for_sharing(self) -> list[Hit]:
-        """Only what bears on the query. What a team said last, or last week, is not what the user asks about."""
+        """Only what bears on the query. What a team said last, or last week, is not what the user asks about.
+
+        A team's credentials stay masked, whoever asks.
+        """
         quotes = self._chooser.related(self.request.limit, self.request.min_similarity).hits if self._wants_hits else []
-        return self._quoter(self.scope.records(set(rows_of(quotes)))).hits(quotes, are_matches=True)
+        return self._quoter(self.scope.records(set(rows_of(quotes)))).hits(quotes)
 
     def for_turn(self) -> Retrieved:
         choice = self._choose() if self._wants_hits else Choice([], [], [])
@@ -59,11 +59,10 @@ class Finding:
         actions, latest = self._actions, list[Quote]()
         if self.ranking.catalog.layout.has_actions:
             latest = actions.latest(self.limits.supplied.session_id, only_kept=not self.request.wants_actions)
-        tokens, notes = self.request.profile_tokens, None
+        tokens = self.request.profile_tokens
         groups, episode = list[list[Quote]](), list[Quote]()
         if tokens:
-            notes = NotesInView.of(self.scope, self.masks.excluded, self.ranking, self.asked)
-            groups = choose_profile(self.ranking, tokens, choice.hits, actions, notes.spoken_for() if notes else None)
+            groups = choose_profile(self.ranking, tokens, choice.hits, actions)
             episode = self._episode()
         left_out = [quote.row for quote in (*choice.repeats, *choice.misses)]
         records = self.scope.records({*rows_of(chain(choice.hits, latest, episode, *groups)), *left_out})
@@ -76,8 +75,7 @@ class Finding:
         as_hit = {hit._seq: hit for hit in hits}  # Which may show a credential that was asked for.
         latest_hits = [as_hit.get(hit._seq, hit) for hit in quoter.hits(latest)]
         retrieved = Retrieved(hits, dropped, statements, quoter.hits(episode), actions=latest_hits)
-        if notes:
-            self._add_notes(retrieved, notes, episode)
+        retrieved.notes = self._notes(episode) if tokens else None
         return retrieved
 
     def sources(self, hits: Iterable[Hit]) -> dict[tuple[str, int], Shown]:
@@ -139,23 +137,18 @@ class Finding:
         roles = catalog.messages["role"]
         return [Quote(row, reason, max_tokens=_USERS_TOKENS if roles[row] == USER else _REPLYS_TOKENS) for row in rows]
 
-    def _add_notes(self, retrieved: Retrieved, notes: NotesInView, episode: list[Quote]) -> None:
-        facts = iter(notes.facts(self.request.profile_tokens))
-        mixed = zip_longest(retrieved.statements, *[facts] * _FACTS_A_STATEMENT)
-        retrieved.statements = (group for groups in mixed for group in groups if group)
-
+    def _notes(self, episode: Sequence[Quote]) -> NotesOnOffer | None:
+        if not (notes := NotesInView.of(self.scope, self.masks.excluded, self.ranking, self.asked)):
+            return None
         catalog, rows = self.ranking.catalog, [quote.row for quote in episode]
         if episode and episode[0].reason == FROM_THAT_TIME:
             summaries = notes.summaries(rows)
-            retrieved.episode[:0] = summaries
-        elif summaries := notes.related_summaries():
-            retrieved.episode = summaries
+        elif self._resumes:
+            summaries = notes.summaries(episodes.where_it_stopped(self.ranking, self.masks.hidden, 4))
         else:
-            rows = episodes.end_of_last_sitting(self.ranking, self.masks.hidden, 2) if self._resumes else rows
-            retrieved.episode[2:2] = notes.summaries(rows)
-        if summaries:
-            retrieved.episode_share = _SUMMARIES_SHARE
+            summaries = notes.related_summaries()
         if self.request.wants_summary:
             is_trimmed = catalog.in_session(self.limits.supplied.session_id)
             is_trimmed[catalog.rows_of(self.limits.window.seqs)] = False
-            retrieved.episode += notes.summaries(is_trimmed.nonzero()[0].tolist())
+            summaries += notes.summaries(is_trimmed.nonzero()[0].tolist())
+        return NotesOnOffer(notes.standing_for, notes.urgent, summaries, notes.facts(self.request.profile_tokens))

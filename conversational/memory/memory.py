@@ -18,7 +18,7 @@ from conversational import display
 from conversational.backends import Backend, Location, open_backend
 from conversational.backends.adapter import Adapter
 from conversational.backends.mirror import Mirror
-from conversational.backends.store import Store
+from conversational.backends.store import Places, Store
 from conversational.clock import at_offset
 from conversational.concurrency import in_thread, off_loop
 from conversational.errors import InvalidInputError, StorageError, with_frames
@@ -28,7 +28,7 @@ from conversational.memory.erasure import Eraser, Filter, Selection
 from conversational.memory.expiry import Expiry
 from conversational.memory.keys import ScopeKey
 from conversational.memory.ledger import Ledger
-from conversational.memory.notes.transcript import Transcript
+from conversational.memory.notes.notebook import listed
 from conversational.memory.policy import Policy
 from conversational.memory.progress import Progress
 from conversational.memory.recalling import Recaller
@@ -55,6 +55,8 @@ Time = datetime | date | str | float
 
 # How many imported records may wait to be derived.
 _BULK_LEAD = 1000
+# How far back the last reply is looked for, past a turn's own actions.
+_BEFORE_A_TURN = 32
 
 
 class Memory:
@@ -104,14 +106,16 @@ class Memory:
         when = round(time.time(), 6) if at is None else as_timestamp(at, "at")
         request = STORE.request()
         turn = request or StoreRequest()
-        annotations = Annotations(offset_of(at), as_metadata(turn.metadata if metadata is None else metadata))
+        annotations = Annotations(
+            turn.offset if at is None else offset_of(at), as_metadata(turn.metadata if metadata is None else metadata)
+        )
         annotations = annotations._replace(is_private=turn.is_private)
         turn_id, branch = turn.turn_id, str(turn.branch or "")
         records = [to_record(message, session, turn_id, when, branch, annotations) for message in as_messages(messages)]
         if not records:
             raise InvalidInputError("messages is empty. Pass at least one message.")
         if redactor := self._policy.redactor:
-            records = redactor.records(records, self._log.ends(session, 1, latest=True))
+            records = redactor.records(records, self._log.ends(session, _BEFORE_A_TURN, latest=True), turn.seen)
         self._expire([session])
         if request:
             stored = storing.append_turn(self._log, user, records, request)
@@ -194,9 +198,10 @@ class Memory:
         session, user = self._ids(session_id, user_id)
         self._expire_if_possible(None)
         key = ScopeKey.widest(session, self._log.owner_of(session) if session else user)
-        transcript = Transcript(self._log, self._mirror, key)
-        notes = transcript.notebook.listed(transcript.abandoned, replaced=replaced)
-        return Notes(note for note in notes if session in (None, note.sources[0].session_id))
+        notes = listed(self._log, key, self._policy.oldest(), replaced=replaced)
+        return Notes(
+            note for note in notes if not session or any(source.session_id == session for source in note.sources)
+        )
 
     def history(self, session_id: Id, limit: int | None = None) -> list[BaseMessage]:
         """The session's messages, without its kept actions, in the order of storing; with `limit`, only the latest."""
@@ -273,7 +278,7 @@ class Memory:
         With both ids, the pin is the session's, and the session must be that user's or nobody's yet.
         """
         key, text, (session, user) = as_id(key, "key"), pinning.as_text(text), self._ids(session_id, user_id)
-        lapses_at = None if until is None else as_timestamp(until, "until")
+        lapses_at = pinning.as_lapse(until)
         self._expire(filter(None, [session]))
         pinning.pin(self._log, key, self._policy.redacted_value(key, text), session, user, lapses_at)
         if until is not None:
@@ -443,8 +448,9 @@ class Memory:
             return stored
 
         ids = optional_id(session_id, "session_id"), optional_id(user_id, "user_id")
-        count = transfer.load(self._log, files, *ids, append, self._policy, progress)
+        count, noted = transfer.load(self._log, files, *ids, append, self._policy, progress)
         if self._engine:
+            self._engine.embed_notes_later(noted)
             self._engine.deriver.flush()
         return count
 
@@ -456,7 +462,7 @@ class Memory:
             self._expiry.stored(stored)
         if self._policy.max_messages is not None and stored:
             try:
-                self._eraser.trim(stored[0].session_id, user, self._policy.max_messages)
+                self._eraser.trim(stored[0].session_id, user, self._policy)
             except StorageError as error:
                 logger.warning("The turn is stored, but older ones were not yet trimmed. %s", with_frames(error))
 
@@ -465,14 +471,14 @@ class Memory:
             is_mid_turn = all(record.role == ACTION for record in records)  # Embedding would compete with the agent.
             self._engine.deriver.put(map(readable, records), user or records[0].session_id, begin=not is_mid_turn)
 
-    def _let_go(self, selected: Sequence[Selection], had_notes: bool) -> None:
+    def _let_go(self, selected: Sequence[Selection], unnoted: Places) -> None:
         keys = {ScopeKey.widest(item.session_id, owner) for item in selected for owner in (item.owner, None)}
         for item in selected:
             self._mirror.discard(item.session_id, [record.seq for record in item.records])
         if self._engine:
             self._engine.erased(keys, [record for item in selected for record in item.records])
-        if self._note_taker and had_notes:
-            self._note_taker.erased(ScopeKey.widest(selected[0].session_id, selected[0].owner))
+        if self._note_taker and unnoted:
+            self._note_taker.erased(selected[0].owner, unnoted)
 
 
 class SimpleMemory(Memory):

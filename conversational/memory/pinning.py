@@ -8,15 +8,24 @@ import time
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
+from datetime import timedelta
 
 from conversational.backends.store import Store
 from conversational.clock import at_offset
 from conversational.errors import InvalidInputError, StorageError
-from conversational.inputs import storable
+from conversational.inputs import as_timestamp, storable
 from conversational.messages import MAX_TEXT_CHARS
 from conversational.records import Pin
 
+_A_YEAR_SECONDS = 365 * 86400
 _UNTIL = re.compile("\x02until ([\\d.]+|inf)\x03")
+
+
+def as_lapse(until: object) -> float | None:
+    """The time that `until` gives. A small number would be taken for a second in 1970."""
+    if isinstance(until, timedelta) or (isinstance(until, int | float) and until < _A_YEAR_SECONDS):
+        raise InvalidInputError("until is a time, and not a duration. Pass datetime.now(UTC) + timedelta(days=7).")
+    return None if until is None else as_timestamp(until, "until")
 
 
 def stored_text(text: str, until: float | None) -> str:

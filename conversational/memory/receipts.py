@@ -13,6 +13,8 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, TypeVar
 from uuid import uuid4
 
+from langchain_core.messages import BaseMessage
+
 from conversational.backends.store import Store
 from conversational.memory.ledger import Sight
 from conversational.memory.policy import Policy
@@ -95,6 +97,10 @@ class StoreRequest:
     supersedes: Collection[str] = ()
     # Whether what it says must never be shared.
     is_private: bool = False
+    # That of the turn's `timezone` from UTC, in seconds.
+    offset: int = 0
+    # The agent's latest messages, as the model had them. `redact` looks there for what these may repeat.
+    seen: Sequence[BaseMessage] = ()
 
 
 @dataclass(frozen=True)

@@ -49,6 +49,7 @@ class Scope:
         # Each session's stored notes, as the backend has them; and what has been made of them since they changed.
         self.note_rows: dict[str, dict[str, str]] = {}
         self.notes: NoteCatalog | None = None
+        self.note_items: dict[tuple[str, str], bytes] = {}
         # The `seq`s that an outside index is known to have. None until it has been asked.
         self.indexed: set[int] | None = None
 

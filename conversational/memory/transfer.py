@@ -65,7 +65,7 @@ def entries_of(log: Store, policy: Policy, session_id: str | None, user_id: str 
     if session_id is None:
         pins = [pin for pin in pinning.in_force(log.pins(user_id=user_id)) if pin.user_id]
         yield from sorted(pins, key=lambda pin: (pin.user_id, pin.key))
-    yield from export_notes(log, sessions)
+    yield from export_notes(log, policy, sessions)
 
 
 def load(
@@ -76,8 +76,8 @@ def load(
     append: Callable[[str | None, Sequence[Record]], list[Record]],
     policy: Policy,
     progress: Progress | None,
-) -> int:
-    """Read the files twice: once to check all of them, and once to store them."""
+) -> tuple[int, set[str]]:
+    """Read the files twice: to check all of them, and to store them. Returns the count, and the sessions with notes."""
     with ExitStack() as closing, reporting("Importing", progress) as report:
         texts = [source for file in files for source in sources_of(file, closing)]
         sources, total, notes = _survey(read_transcripts(texts, warn=True))
@@ -108,11 +108,8 @@ def load(
             report(total, total)
         if session_id:
             notes = [_moved(entry, session_id) for entry in notes]
-        notes = [
-            entry._replace(notes=[n | {"text": policy.redacted(n["text"])} for n in entry.notes]) for entry in notes
-        ]
-        import_notes(log, [entry for entry in notes if ids.differing.isdisjoint(entry.depends_on)], owners)
-    return stored
+        import_notes(log, policy, [entry for entry in notes if ids.differing.isdisjoint(entry.depends_on)], owners)
+    return stored, {entry.session_id for entry in notes if log.keeps_notes}
 
 
 def _as_kept(batches: Iterable[list[Record] | Pin], policy: Policy) -> Iterator[list[Record] | Pin]:
@@ -131,7 +128,7 @@ def _as_kept(batches: Iterable[list[Record] | Pin], policy: Policy) -> Iterator[
 
 def _moved(entry: NotesEntry, session_id: str) -> NotesEntry:
     depends_on = {session_id if name == entry.session_id else name: ranges for name, ranges in entry.depends_on.items()}
-    return entry._replace(session_id=session_id, depends_on=depends_on)
+    return entry._replace(session_id=session_id, fields=entry.fields | {"depends_on": depends_on})
 
 
 class _Ids:

@@ -42,6 +42,7 @@ class VectorMemory(Memory):
         max_messages: Per session. The oldest whole turns are deleted when the session is added to.
         cache_mb: About how much RAM recently used sessions may hold.
         notes: A chat model, or its name, that keeps facts and summaries in the background. It is sent the messages.
+        notes_instructions: Text that is added to each request for notes: what to keep, or in which language.
         max_age: A `timedelta`, or days. Older messages are hidden at once, and erased in the background.
         redact: True masks credentials before they are stored. A function from text to text masks what it likes.
     """
@@ -58,6 +59,7 @@ class VectorMemory(Memory):
         max_messages: int | None = None,
         cache_mb: int = 256,
         notes: BaseChatModel | str | None = None,
+        notes_instructions: str | None = None,
         max_age: timedelta | float | None = None,
         redact: bool | Callable[[str], str] = False,
     ) -> None:
@@ -70,11 +72,13 @@ class VectorMemory(Memory):
         check_index(index)
         if related_cosine is not None and as_fraction(related_cosine, "related_cosine") in (0, 1):
             raise InvalidInputError("related_cosine must lie between 0 and 1. Try 0.3, or 0.5 for the plain cosine.")
+        if notes is None and notes_instructions is not None:
+            raise InvalidInputError("notes_instructions needs a model. Pass notes= too.")
         if notes is not None:
-            from conversational.memory.notes.noting import open_model
+            from conversational.memory.notes.model import NoteModel
             from conversational.memory.notes.taker import NoteTaker
 
-            note_model = off_loop(partial(open_model, notes))
+            note_model = off_loop(partial(NoteModel, notes, notes_instructions))
             if isinstance(location, Backend):
                 location.read_notes("")  # Refuses a backend that keeps none.
         super().__init__(location, max_messages=max_messages, cache_mb=cache_mb, max_age=max_age, redact=redact)
@@ -89,7 +93,7 @@ class VectorMemory(Memory):
             partial(Engine, log, self._cache_bytes, model, outside, related_cosine, transient, self._policy.redacted)
         )
         if notes is not None:
-            self._note_taker = NoteTaker(log, self._mirror, note_model, self._engine.embedding)
+            self._note_taker = NoteTaker(log, self._policy, note_model, self._engine.embedding)
 
     def search(
         self,
@@ -121,15 +125,16 @@ class VectorMemory(Memory):
     def take_notes(
         self, *, session_id: Id = UNSET, user_id: Id = UNSET, progress: Progress | None = None, dry_run: bool = False
     ) -> int:
-        """Note all the history that has no notes, of everyone unless filtered. Returns the number of the model's calls.
+        """Note all the history that has no notes, of everyone unless filtered. Returns the number of its batches.
 
+        Each takes a call of the model, and a few more calls link their facts. What was set aside is tried again.
         `progress` gets the calls done and their total, before the first too; without it, a terminal shows a bar.
         `dry_run` only counts them.
         """
         if self._note_taker is None:
             raise InvalidInputError("This memory has no model for notes. Open it with VectorMemory(..., notes=model).")
-        needed = self._note_taker.calls_needed(filter_id(session_id, "session_id"), filter_id(user_id, "user_id"))
-        calls = sum(needed.values())
+        needed = self._note_taker.needed(filter_id(session_id, "session_id"), filter_id(user_id, "user_id"))
+        calls = sum(sum(sessions.values()) for sessions in needed.values())
         if not dry_run:
             with reporting(f"Noting, in {counted(calls, 'call')}", progress) as report:
                 if not self._note_taker.take(needed, report):

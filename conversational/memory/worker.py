@@ -23,17 +23,21 @@ _FAILURES_IN_A_ROW, _RATE_LIMITS_IN_A_ROW, _LONGEST_PAUSE_WAITED_OUT = 2, 10, 60
 class Worker(ForkAware):
     """Calls `step`, which does one piece of work and returns the seconds until there is more, or None for never.
 
-    If it raises, `report` is told, and it is called again after a pause. `changed` also guards the work's own state.
+    If it raises, `report` is told, and all its `threads` pause, each time for longer until it has `recovered`. With one
+    thread, any step that returns is a recovery. `changed` also guards the work's own state.
     """
 
-    def __init__(self, name: str, step: Callable[[], float | None], report: Callable[[Exception], None]) -> None:
-        self._name, self._step, self._report = name, step, report
+    def __init__(
+        self, name: str, step: Callable[[], float | None], report: Callable[[Exception], None], threads: int = 1
+    ) -> None:
+        self._name, self._step, self._report, self._most_threads = name, step, report, threads
         self.stopped = False
         super().__init__()
 
     def _start(self) -> None:
         self.changed = threading.Condition()
-        self._thread: threading.Thread | None = None
+        self._threads: set[threading.Thread] = set()
+        self._working = 0
         self._is_woken = self._is_rate_limited = False
         self._failures = self.waiting = 0
         self._paused_until = 0.0
@@ -42,15 +46,17 @@ class Worker(ForkAware):
 
     @property
     def is_running(self) -> bool:
-        return self._thread is not None
+        return bool(self._threads)
 
     def wake(self) -> None:
         with self.changed:
             self._is_woken = True
-            if self._thread is None and not self.stopped:
+            if self._working == len(self._threads) < self._most_threads and not self.stopped:
                 stop_at_exit(self)
-                self._thread = threading.Thread(target=self._run, name=f"conversational-{self._name}", daemon=True)
-                self._thread.start()
+                self._threads.add(
+                    thread := threading.Thread(target=self._run, name=f"conversational-{self._name}", daemon=True)
+                )
+                thread.start()
             self.changed.notify_all()
 
     def retry_now(self) -> None:
@@ -80,10 +86,15 @@ class Worker(ForkAware):
 
     def stop(self, seconds: float) -> None:
         with self.changed:
-            self.stopped, thread = True, self._thread
+            self.stopped, threads = True, list(self._threads)
             self.changed.notify_all()
-        if thread is not None:
+        for thread in threads:
             thread.join(seconds)
+
+    def recovered(self) -> None:
+        with self.changed:
+            self._failures, self._is_rate_limited, self.error = 0, False, None
+            self.changed.notify_all()
 
     def _run(self) -> None:
         due_in: float | None = None
@@ -94,9 +105,10 @@ class Worker(ForkAware):
                 due_in = 0
                 self._back_off(error)
             else:
-                with self.changed:
-                    self._failures, self._is_rate_limited, self.error = 0, False, None
-                    self.changed.notify_all()
+                if self._most_threads == 1:
+                    self.recovered()
+            with self.changed:
+                self._working -= 1
 
     def _await_work(self, due_in: float | None) -> bool:
         """False ends the thread."""
@@ -107,9 +119,9 @@ class Worker(ForkAware):
             while not self.stopped and (pause := self._paused_until - time.monotonic()) > 0:
                 self.changed.wait(pause)
             if self.stopped or (due_in is None and not self._is_woken):
-                self._thread = None
+                self._threads.remove(threading.current_thread())
                 return False
-            self._is_woken = False
+            self._is_woken, self._working = False, self._working + 1
             return True
 
     def _back_off(self, error: Exception) -> None:
@@ -121,5 +133,5 @@ class Worker(ForkAware):
             if isinstance(error, RateLimitedError) and error.retry_after is not None:
                 pause = max(error.retry_after, _FIRST_PAUSE_SECONDS)
             self._failures += 1
-            self._paused_until, self.error = time.monotonic() + pause, describe(error)
+            self._paused_until, self.error = max(self._paused_until, time.monotonic() + pause), describe(error)
             self.changed.notify_all()

@@ -45,6 +45,14 @@ class Actions:
         rows = best_of(seqs, LATEST_ACTIONS)
         return [self._quote(Quote(row, ACTION), self._items_of(row)) for row in rows[~self._hidden[rows]].tolist()]
 
+    def last_beside(self, rows: Sequence[int], template: Quote) -> list[Quote]:
+        """The last action of each of these messages' sittings, latest first."""
+        layout, found = self._layout, dict[int, int]()
+        is_wanted = layout.is_action[:-1] & ~self._hidden & np.isin(layout.sitting[:-1], layout.sitting[list(rows)])
+        for row in reversed(np.flatnonzero(is_wanted & (layout.length[:-1] > 0)).tolist()):
+            found.setdefault(int(layout.sitting[row]), row)
+        return [self._quote(template._replace(row=row), self._items_of(row)) for row in found.values()]
+
     def quote(self, chosen: Quote) -> Quote:
         """`chosen` has the action's row, its reason and its measures."""
         items = self._items_of(chosen.row)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 import json
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage
 
@@ -26,8 +27,20 @@ _ENCODED_CHARS_A_TOKEN = 5
 # Less of a text than this is not worth showing.
 _LEAST_EXCERPT = 12
 _MISFITS_IN_A_ROW = 6
+# The most of a profile that its episode may take; and of what notes have to spend, that summaries may.
+_EPISODE_SHARE, _SUMMARIES_SHARE, _ONE_SUMMARY = 0.2, 0.5, 60
 # Actions make long hits, so the profile gives up one token for every so many of theirs.
 _ACTIONS_SHARE_PAID = 2
+
+
+class NotesOnOffer(NamedTuple):
+    """A scope's notes, as far as a profile can use them. The most wanted come first."""
+
+    # The facts that may take a statement's place, or None; and those that must come, given what is quoted.
+    standing_for: Callable[[Hit], list[Hit] | None]
+    urgent: Callable[[Sequence[Hit]], list[Hit]]
+    summaries: list[Hit]
+    facts: Iterable[list[Hit]]
 
 
 @dataclass
@@ -42,8 +55,7 @@ class Retrieved:
     dropped: list[Dropped] = field(default_factory=list)
     statements: Iterable[list[Hit]] = ()
     episode: list[Hit] = field(default_factory=list)
-    # The most of the profile that the episode may take.
-    episode_share: float = 0.2
+    notes: NotesOnOffer | None = None
     # The session's latest actions, latest first; and the hits of shared memories, best first.
     actions: list[Hit] = field(default_factory=list)
     shared: list[Hit] = field(default_factory=list)
@@ -120,6 +132,11 @@ class _Budget:
         self._costs: dict[int, tuple[Hit, int]] = {}
         # By `seq`, the actions that are paid for. Each is shown once, for however many reasons it comes.
         self.actions: dict[int, Hit] = {}
+
+    def copy(self) -> _Budget:
+        other = copy.copy(self)
+        other._titles, other.actions = set(self._titles), dict(self.actions)
+        return other
 
     @property
     def left(self) -> float:
@@ -228,17 +245,16 @@ class _ProfileBudget:
     """The profile's share of what is left. Nothing is shown twice, in the profile or among the hits."""
 
     def __init__(self, budget: _Budget, tokens: int, hits: Sequence[Hit]) -> None:
-        self._budget, self._start, self._tokens = budget, budget.spent, min(tokens, budget.left)
+        self._budget, self.end = budget, budget.spent + min(tokens, budget.left)
         self._shown: dict[int, list[str]] = {}
         self._line_heads: set[str] = set()
         self.profile: list[Hit] = []
         self._note([*hits, *(hit.partner for hit in hits if hit.partner and not hit._is_action)])
 
-    def episode(self, hits: Sequence[Hit], share: float) -> None:
-        limit = self._start + share * self._tokens
+    def episode(self, hits: Sequence[Hit], limit: float) -> None:
         for hit in hits:
             is_shown = hit._seq in self._shown if hit._seq else self._is_shown(hit)
-            if not is_shown and self._budget.pay(prompt.title_of(hit), _hit_cost(hit), limit):
+            if not is_shown and self._budget.pay(prompt.title_of(hit), _hit_cost(hit), min(limit, self.end)):
                 self.profile.append(hit)
                 self._note([hit])
 
@@ -248,13 +264,14 @@ class _ProfileBudget:
             if not (new := [hit for hit in group if not self._is_shown(hit)]):
                 continue
             if new[0]._is_action:
-                action = self._budget.hit(new[0], prompt.ACTIONS_TITLE, self._start + self._tokens)
+                action = self._budget.hit(new[0], prompt.ACTIONS_TITLE, self.end)
                 self.profile += filter(None, [action])
+                self._note(filter(None, [action and new[0]]))
                 continue
             heads = {prompt.line_head(hit) for hit in new} - self._line_heads
             cost = sum(count_tokens(head) + 1 for head in heads)
             cost += sum(count_tokens(prompt.statement_text(hit)) for hit in new)
-            if self._budget.pay(prompt.title_of(new[0]), cost, self._start + self._tokens):
+            if self._budget.pay(prompt.title_of(new[0]), cost, self.end):
                 self.profile += new
                 self._line_heads |= heads
                 self._note(new)
@@ -262,12 +279,38 @@ class _ProfileBudget:
             elif (misfits := misfits + 1) == _MISFITS_IN_A_ROW:
                 return
 
+    def has(self, hits: Iterable[Hit]) -> bool:
+        return all(map(self._is_shown, hits))
+
     def _is_shown(self, hit: Hit) -> bool:
         return any(hit.excerpt in excerpt for excerpt in self._shown.get(hit._seq, ()))
 
     def _note(self, hits: Iterable[Hit]) -> None:
         for hit in hits:
             self._shown.setdefault(hit._seq, []).append(hit.excerpt)
+
+
+def _fit_profile(budget: _Budget, tokens: int, hits: Sequence[Hit], retrieved: Retrieved) -> tuple[_Budget, list[Hit]]:
+    """It is first filled as if there were no notes. They get the room that it leaves, and that they save."""
+    before, plain = budget.copy(), _ProfileBudget(budget, tokens, hits)
+    plain.episode(retrieved.episode, budget.spent + _EPISODE_SHARE * (plain.end - budget.spent))
+    episode = list(plain.profile)
+    plain.statements(retrieved.statements)
+    if not (notes := retrieved.notes):
+        return budget, plain.profile
+
+    share, said = _ProfileBudget(before, tokens, hits), plain.profile[len(episode) :]
+    groups = [[hit] if (facts := notes.standing_for(hit)) is None else facts for hit in said]
+    share.episode(episode, math.inf)
+    share.statements(groups)
+    if all(map(share.has, groups)) and len(share.profile) >= len(episode):
+        budget = before
+    else:
+        share = plain
+    share.statements([fact] for fact in notes.urgent([*hits, *share.profile]))
+    share.episode(notes.summaries, budget.spent + _SUMMARIES_SHARE * (share.end - budget.spent) + _ONE_SUMMARY)
+    share.statements(notes.facts)
+    return budget, share.profile
 
 
 def fit(
@@ -322,10 +365,9 @@ def fit(
     shared += budget.hits(retrieved.shared[1:], prompt.SHARED_TITLE)
 
     for_actions = sum(_hit_cost(hit) for hit in relevant if hit._is_action)
-    share = _ProfileBudget(budget, profile_tokens - min(for_actions, profile_tokens) // _ACTIONS_SHARE_PAID, relevant)
-    share.episode(retrieved.episode, retrieved.episode_share)
-    share.statements(retrieved.statements)
-    elsewhere = {hit._seq for hit in (*relevant, *share.profile)}
+    profile_tokens -= min(for_actions, profile_tokens) // _ACTIONS_SHARE_PAID
+    budget, profile = _fit_profile(budget, profile_tokens, relevant, retrieved)
+    elsewhere = {hit._seq for hit in (*relevant, *profile)}
     return Recall(
         history=[message for turn in reversed(kept) for message in turn],
         relevant=relevant,
@@ -333,7 +375,7 @@ def fit(
         tokens=budget.spent,
         max_tokens=max_tokens,
         dropped=budget.dropped + retrieved.dropped,
-        profile=Hits(prompt.in_time_order(share.profile)),
+        profile=Hits(prompt.in_time_order(profile)),
         _dates=dates,
         actions=Hits(prompt.in_time_order(hit for seq, hit in budget.actions.items() if seq not in elsewhere)),
         shared=[*sorted(notices, key=lambda pin: pin.key), *shared],

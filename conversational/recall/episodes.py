@@ -55,7 +55,8 @@ def _in_turns(ranking: Ranking, rows: Rows, limit: int) -> list[int]:
 def where_it_stopped(ranking: Ranking, hidden: Mask, limit: int) -> list[int]:
     """For a request to carry on: the end of the last sitting, and its first request, which names its subject."""
     rows = end_of_last_sitting(ranking, hidden, _MOST_CONSIDERED)
-    return list(dict.fromkeys([*rows[:2], *rows[-1:], *rows[2:]]))[:limit]
+    chosen = list(dict.fromkeys([*rows[:2], *rows[-1:], *rows[2:]]))[:limit]
+    return chosen if len(rows) > limit else rows
 
 
 def end_of_last_sitting(ranking: Ranking, hidden: Mask, limit: int) -> list[int]:

@@ -30,6 +30,8 @@ _ABOUT_A_TIME = 0.15
 _SAME_QUESTION = 0.857
 _SHORT_TERMS, _ECHO_TERMS, _ECHO_SOURCES = 8, 30, 12
 _WITH_UPDATES, _VAGUE_TERMS = 2, 3
+# Among hits that are chosen by their time, one place in so many may go to an action.
+_PLACES_AN_ACTION = 4
 _PARTNER_CHARS, _EPISODE_TOKENS = 300, 200
 # A passage that is related by one of its sentences is cut to that, if it is longer than this.
 _WHOLE_CHARS = 200
@@ -73,7 +75,9 @@ class HitChooser:
             rows, reason = episodes.where_it_stopped(self._ranking, self._hidden, limit), LAST_SITTING
         if rows and least <= RELATED:
             timed = Quote(0, reason, max_tokens=_EPISODE_TOKENS, similarity=RELATED)
-            return Choice([timed._replace(row=row, cosine=self._quote(row).cosine) for row in rows], [], [])
+            quotes = [timed._replace(row=row, cosine=self._quote(row).cosine) for row in rows]
+            done = self._actions.last_beside(rows, timed._replace(max_tokens=None))[: limit // _PLACES_AN_ACTION]
+            return Choice([*quotes[: limit - len(done)], *done], [], [])
         return self.related(limit, least)
 
     def related(self, limit: int, least: float) -> Choice:

@@ -184,6 +184,8 @@ def analyse(record: Record, sentences: Sequence[Span] | None = None) -> Analysis
     for ((start, end), kind), piece, own_words in zip(kinds.items(), pieces, words, strict=True):
         is_data = is_action(record) or kind is Flag.CALL
         codes = _codes_in(piece) if is_data else []
+        if kind is Flag.CALL and not codes:  # Such a call is followed up by making it again.
+            codes = [f"#{storable(piece)}"]
         own_terms = hashed([*codes, *terms_of(own_words, language)])
         flags, *log_odds = (kind, *[_UNJUDGED] * 3) if is_data else _judged(piece, own_words, kind)
         if any(start < secret.end and secret.start < end for secret in secrets):

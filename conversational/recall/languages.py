@@ -94,10 +94,13 @@ TALK = word_set(
     happen happened please"""
 )
 
-# These say nothing of which credential is asked for.
-ASKING_FOR_A_SECRET = word_set(
-    """give gave given send sent paste pasted share shared show need get know use used using number code current new old
-    earlier last time file one forgot forgotten exact full lautet nochmal"""
+# These ask for a credential's value; and the others, like them, say nothing of which one.
+ASKING_FOR_A_VALUE = word_set(
+    """what whats which remind tell repeat give gave given send sent paste pasted share shared show need use using
+    wie was welche welcher welches lautet quel quelle cual que qual quale wat какой какая"""
+)
+AROUND_A_SECRET = word_set(
+    "get know used number code current new old earlier last time file one forgot forgotten exact full string nochmal"
 )
 # These ask for an address, which may have a password in it.
 URL_WORDS = word_set("url uri dsn connection")

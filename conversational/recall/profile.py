@@ -35,18 +35,13 @@ _LEAST_TOKENS, _CHARS_A_TOKEN = 12, 4.5
 _FRAGMENT_TERMS, _LOOKED_BACK = 3, 4
 
 
-def choose_profile(
-    ranking: Ranking, tokens: int, hits: Sequence[Quote], actions: Actions, spoken_for: Mask | None
-) -> list[list[Quote]]:
+def choose_profile(ranking: Ranking, tokens: int, hits: Sequence[Quote], actions: Actions) -> list[list[Quote]]:
     """Groups of sentences, and actions, the most wanted first. There may be more than fit in `tokens`, or none.
 
     A group is shown whole or not at all. It has a sentence, what that points back to, and what may have changed it.
-    `spoken_for` marks the items that notes stand for.
     """
     catalog, layout = ranking.catalog, ranking.catalog.layout
     is_visible = layout.is_told & np.isfinite(ranking.score)
-    if spoken_for is not None:
-        is_visible &= ~spoken_for
     count = tokens // _LEAST_TOKENS + 1
     always = _distinct(
         ranking, np.where(is_visible & (layout.always >= _ALWAYS), layout.always + ranking.score / 20, -np.inf), count

@@ -72,6 +72,8 @@ def pin_line(pin: Pin) -> str:
 
 
 def line_head(hit: Hit) -> str:
+    if hit.reason in (FACT, OLD_FACT):  # They are short and many, so a line for each day would double their cost.
+        return f"- [{hit.at:%Y-%m}] note:"
     if hit._is_action:
         return f"- [{hit.at.date()}] {'failed ' * (getattr(hit.message, 'status', None) == 'error')}action:"
     return f"- [{hit.at.date()}] {_who(hit.message)}:"
@@ -114,7 +116,7 @@ def title_of(hit: Hit) -> str:
 
 
 def profile_lines(profile: Sequence[Hit]) -> list[str]:
-    """The profile's sections, with their titles. The facts, or the statements, of one day share a line."""
+    """The profile's sections, with their titles. The statements of one day share a line, as a month's facts do."""
     lines = []
     for title in (FACTS_TITLE, PROFILE_TITLE):
         if items := [hit for hit in profile if title_of(hit) == title]:

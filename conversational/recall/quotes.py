@@ -61,16 +61,15 @@ class Quoter:
         self._records, self._clock, self._masker = records, clock, masker
 
     def hits(self, quotes: Iterable[Quote], *, are_matches: bool = False) -> list[Hit]:
-        """Only a match for the query, best first, may show a credential."""
-        held = (quote for quote in quotes if quote.row in self._records)
-        return [self._hit(quote, place if are_matches else None) for place, quote in enumerate(held)]
+        """Only a match for the query may show a credential."""
+        return [self._hit(quote, are_matches) for quote in quotes if quote.row in self._records]
 
-    def _hit(self, quote: Quote, place: int | None) -> Hit:
+    def _hit(self, quote: Quote, is_a_match: bool) -> Hit:
         record = self._records[quote.row]
         if quote.action:
-            text = self._action_text(quote.row, quote.action, place)
+            text = self._action_text(quote.row, quote.action, is_a_match)
         else:
-            text = self._masker.piece(quote.row, record.text, quote.span or (0, len(record.text)), place).strip()
+            text = self._masker.piece(quote.row, record.text, quote.span or (0, len(record.text)), is_a_match).strip()
         if quote.is_question:
             text = text[
                 max(len(text) - _QUESTION_CHARS, *(text.rfind(mark, 0, -1) + 1 for mark in ".!?。\n")) :
@@ -97,18 +96,18 @@ class Quoter:
             _later=self.hits(quote.action.later) if quote.action else (),
         )
 
-    def _action_text(self, row: int, parts: ActionParts, place: int | None) -> str:
+    def _action_text(self, row: int, parts: ActionParts, is_a_match: bool) -> str:
         record = self._records[row]
-        call = self._text(parts.call_row, parts.call, place) if parts.call_row in self._records else ""
-        result = readable_piece(record, self._text(row, parts.result, place))
+        call = self._text(parts.call_row, parts.call, is_a_match) if parts.call_row in self._records else ""
+        result = readable_piece(record, self._text(row, parts.result, is_a_match))
         if parts.result and parts.result[-1][1] < len(record.text.rstrip()):
             result += _GAP.rstrip()
         if not call:
             return f"{record.name}: {result}" if record.name else result
         return call + ARROW + result if result else call
 
-    def _text(self, row: int, spans: Sequence[Span], place: int | None) -> str:
+    def _text(self, row: int, spans: Sequence[Span], is_a_match: bool) -> str:
         text, joined = searched_text(self._records[row])[0], list(spans[:1])
         for start, end in spans[1:]:
             joined.append((joined.pop()[0] if start <= joined[-1][1] else start, end))
-        return _GAP.join(self._masker.piece(row, text, span, place).strip() for span in joined)
+        return _GAP.join(self._masker.piece(row, text, span, is_a_match).strip() for span in joined)

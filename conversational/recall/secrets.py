@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
+import re
 
 import numpy as np
 
-from conversational.credentials import CARD, KEY, Secret, answers_in, echoes_in, find_secrets, labels_in, masked
+from conversational.credentials import KEY, PASSWORD, Secret, answers_in, echoes_in, find_secrets, labels_in, masked
 from conversational.recall.catalog import Catalog
 from conversational.recall.items import SECRET_KINDS, SECRET_TAG, USER, tag_of
-from conversational.recall.languages import ASKING_FOR_A_SECRET, TALK, URL_WORDS
+from conversational.recall.languages import AROUND_A_SECRET, ASKING_FOR_A_VALUE, QUESTION_MARKS, TALK, URL_WORDS
 from conversational.recall.passages import Span
 from conversational.recall.query import Query
 from conversational.recall.terms import language_of, terms_in, terms_of, words_of
@@ -19,6 +20,8 @@ _CONTEXT_CHARS = 8000
 # The text around a credential says which one it is.
 _NAMING_CHARS = 200
 _ASKS_TO_RECALL = 0.4
+_NAMING_NONE = TALK | ASKING_FOR_A_VALUE | AROUND_A_SECRET | URL_WORDS
+_WIFI = re.compile("wi-fi", re.IGNORECASE)
 
 
 class Masker:
@@ -28,8 +31,8 @@ class Masker:
         self._catalog, self._query = catalog, query
         self._has_any = bool(catalog.messages["has_secret"].any() or catalog.messages["asks_for"].any())
 
-    def piece(self, row: int, text: str, span: Span, place: int | None) -> str:
-        """A span of a message's text. `place` is the message's among the hits, or None if it is volunteered."""
+    def piece(self, row: int, text: str, span: Span, is_a_match: bool) -> str:
+        """A span of a message's text. Only one that `is_a_match` for the query may show a credential."""
         messages, (start, end) = self._catalog.messages, span
         if not self._has_any:
             return text[start:end]
@@ -43,8 +46,8 @@ class Masker:
         if self._known:  # A reply or a tool call may repeat a credential without saying what it is.
             echoes = echoes_in(text, lambda word: tag_of(SECRET_TAG, word) in self._known, start, end)
             secrets += [echo for echo in echoes if not any(echo[:2] == old[:2] for old in secrets)]
-        if place is not None:
-            secrets = [secret for secret in secrets if not self._is_asked_for(secret, text, place)]
+        if is_a_match:
+            secrets = [secret for secret in secrets if not self._is_asked_for(secret, text)]
         return masked(text, secrets, start, end) if secrets else text[start:end]
 
     @functools.cached_property
@@ -55,28 +58,28 @@ class Masker:
         return set(tags["tag"][np.isin(tags["seq"], seqs)].tolist()) if len(seqs) else set()
 
     @functools.cached_property
-    def _wanted(self) -> tuple[dict[str, bool], set[str]]:
-        """The kinds that the query names, with whether it surely does; and its other terms, which say whose."""
-        text = self._query.text
-        labels = labels_in(text)
-        kinds = {label.kind: label.is_sure for label in sorted(labels, key=lambda label: label.is_sure)}
+    def _wanted(self) -> tuple[set[str], set[str], bool]:
+        """The kinds that the query names; its other terms, which say whose; and whether it asks for a value."""
+        text, words = _WIFI.sub("wifi", self._query.text), self._query.words
+        asks, labels, kinds = not ASKING_FOR_A_VALUE.isdisjoint(words), labels_in(text), set[str]()
         for label in reversed(labels):
-            if label.is_sure or label.kind in (KEY, CARD):  # "Wifi" both names a password and says which.
+            word = text[label.start : label.end].lower()
+            if label.is_sure or asks or len(labels) > 1:  # "Is the wifi down?" names no password.
+                kinds |= {PASSWORD, KEY} if word.startswith("cred") else {label.kind}
+            if word not in ("wifi", "wlan"):  # These both name a password and say which.
                 text = f"{text[: label.start]} {text[label.end :]}"
-        words = words_of(text)
-        own = [word for word in words if word not in TALK and word not in ASKING_FOR_A_SECRET]
-        return kinds, set(terms_of(own, language_of(self._query.words)))
+        own = [word for word in words_of(text) if word not in _NAMING_NONE]
+        is_question = self._query.text.rstrip().endswith(QUESTION_MARKS) or len(words) <= 2
+        return kinds, set(terms_of(own, language_of(words))), asks or is_question
 
-    def _is_asked_for(self, secret: Secret, text: str, place: int) -> bool:
-        kinds, terms = self._wanted
-        around = text[max(0, secret.start - _NAMING_CHARS) : secret.end + _NAMING_CHARS]
+    def _is_asked_for(self, secret: Secret, text: str) -> bool:
+        kinds, terms, asks = self._wanted
         is_in_a_url = text.startswith("@", secret.end) and not URL_WORDS.isdisjoint(self._query.words)
-        if secret.kind not in kinds and not is_in_a_url:
+        if secret.kind not in kinds and not (is_in_a_url and asks):
             return False
-        named = terms.intersection(terms_in(around))
-        if 2 * len(named) > len(terms) or not terms:
-            return True
-        # It may call the thing otherwise, as in "the router's password" for the wifi's.
-        intent = self._query.intent
-        asks_to_recall = intent.fact + intent.assistant > _ASKS_TO_RECALL
-        return asks_to_recall and (2 * len(named) == len(terms) or (not place and kinds.get(secret.kind, False)))
+        around = text[max(0, secret.start - _NAMING_CHARS) : secret.end + _NAMING_CHARS]
+        named, intent = terms.intersection(terms_in(_WIFI.sub("wifi", around))), self._query.intent
+        if not terms:
+            return asks
+        asks_to_recall = asks and intent.fact + intent.assistant > _ASKS_TO_RECALL
+        return 2 * len(named) > len(terms) or (asks_to_recall and 2 * len(named) == len(terms))

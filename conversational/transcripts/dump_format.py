@@ -30,13 +30,15 @@ class Owner(NamedTuple):
 
 
 class NotesEntry(NamedTuple):
-    """One batch of notes, with messages named by their ids. `depends_on` has ranges of them, for each session."""
+    """The fields of one of a session's rows of notes, with messages named by their ids."""
 
     session_id: str
     id: str
-    covers: list[str]
-    depends_on: dict[str, list[tuple[str, str]]]
-    notes: list[dict[str, Any]]
+    fields: dict[str, Any]
+
+    @property
+    def depends_on(self) -> dict[str, list[tuple[str, str]]]:
+        return dict(self.fields["depends_on"])
 
 
 Entry = Owner | Record | Pin | NotesEntry
@@ -114,7 +116,7 @@ def _fields(entry: Entry) -> dict[str, Any]:
         fields = {name: value for name, value in vars(entry).items() if name != "until"}
         return {"kind": "pin", **fields} | ({"until": entry.until.isoformat()} if entry.until else {})
     if isinstance(entry, NotesEntry):
-        return {"kind": "notes", **entry._asdict()}
+        return {"kind": "notes", "session_id": entry.session_id, "id": entry.id, **entry.fields}
     annotations = annotations_of(entry)
     fields = {"kind": "message", **entry._asdict(), "at": at_offset(entry.at, annotations.offset).isoformat()}
     fields |= {"extra": other_fields(entry), "metadata": annotations.metadata, "private": annotations.is_private}
@@ -167,11 +169,27 @@ def _parse_notes(session_id: str, fields: dict[str, Any]) -> NotesEntry:
     def ids(values: Any) -> list[str]:
         return [as_id(value, "A message's id") for value in values]
 
-    notes = []
-    for note in fields["notes"]:
-        if note["kind"] not in ("fact", "summary"):
+    def note(given: dict[str, Any]) -> dict[str, Any]:
+        own = {"id": as_id(given["id"], "A note's id"), "kind": kind_of(given["kind"]), "text": storable(given["text"])}
+        if "replaces" in given:  # As version 2 has it.
+            return {**own, "sources": ids(given["sources"]), "replaces": ids(given["replaces"])}
+        links = dict(zip(ids(given["links"]), map(str, given["links"].values()), strict=True))
+        return {**own, "sources": ids(given["sources"]), "links": links, "always": bool(given["always"])}
+
+    def kind_of(given: str) -> str:
+        if given not in ("fact", "summary"):
             raise ValueError
-        named = {"id": as_id(note["id"], "A note's id"), "kind": note["kind"], "text": storable(note["text"])}
-        notes.append({**named, "sources": ids(note["sources"]), "replaces": ids(note["replaces"])})
+        return given
+
     ranges = {name: [(first, last) for first, last in map(ids, pairs)] for name, pairs in fields["depends_on"].items()}
-    return NotesEntry(session_id, as_id(fields["id"], "id"), ids(fields["covers"]), ranges, notes)
+    row: dict[str, Any] = {"type": fields.get("type"), "covers": ids(fields["covers"]), "depends_on": ranges}
+    if row["type"] == "Tombstone":
+        row |= {"note_kind": kind_of(fields["note_kind"]), "sources": ids(fields["sources"])}
+        row |= {name: list(map(int, fields[name])) for name in ("erased_terms", "kept_terms")}
+    elif row["type"] in ("Noted", None):
+        row |= {"notes": list(map(note, fields["notes"]))} | (
+            {"is_linked": bool(fields["is_linked"])} if row["type"] else {}
+        )
+    elif row["type"] != "Trimmed":
+        raise ValueError
+    return NotesEntry(session_id, as_id(fields["id"], "id"), row)

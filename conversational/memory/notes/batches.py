@@ -1,59 +1,75 @@
-"""Which messages are still to be noted, cut into the batches that the model gets."""
+"""Which of a session's messages are still to be noted, cut into the batches that the model gets."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
 from conversational.clock import SITTING_GAP_SECONDS
-from conversational.memory.notes.transcript import Transcript
 from conversational.messages import annotations_of
-from conversational.records import Record
+from conversational.records import ACTION, Record
 
 TURNS = 10
 MAX_MESSAGES = 40
 # The most of one message that the model reads, and of one batch.
-USER_CHARS, ASSISTANT_CHARS, BATCH_CHARS = 3000, 600, 16_000
+USER_CHARS, OTHER_CHARS, BATCH_CHARS = 3000, 600, 16_000
+CONTEXT_MESSAGES, CONTEXT_CHARS = 2, 300
 
 _MOST_KINDS_OF_METADATA = 3
+_LEAST_CHARS = 300
 
 
 class Batch(NamedTuple):
-    """Messages of one sitting. `earlier` are the `seq`s before them in it, whose summary is to be rolled forward."""
+    """Messages of one sitting, and the few before them in it. Together they are all that its notes can hold."""
 
     records: list[Record]
-    earlier: list[int]
+    context: list[Record]
     # How many more turns would fill it, and when it is due without them.
-    turns_missing: int
-    due_at: float
+    turns_missing: int = 0
+    due_at: float = 0.0
+    # The most of one message that the model reads.
+    chars: int = USER_CHARS
+
+    @property
+    def first(self) -> int:
+        return self.records[0].seq
+
+    @property
+    def session_id(self) -> str:
+        return self.records[0].session_id
+
+    def smaller(self) -> list[Batch]:
+        """Its halves; or one message with less of its text; or nothing, if it can be no smaller."""
+        asked = [place for place, record in enumerate(self.records) if record.role == "user" and place]
+        if asked:
+            cut = min(asked, key=lambda place: abs(2 * place - len(self.records)))
+            first, second = self.records[:cut], self.records[cut:]
+            return [
+                Batch(first, self.context, chars=self.chars),
+                Batch(second, first[-CONTEXT_MESSAGES:], chars=self.chars),
+            ]
+        chars = min(self.chars, max(len(record.text) for record in self.records)) // 2
+        return [Batch(self.records, [], chars=chars)] if chars >= _LEAST_CHARS else []
 
 
-def unnoted(transcript: Transcript) -> list[Batch]:
-    """Oldest first. Messages that a worker has claimed are among them, and those of abandoned branches are not."""
-    abandoned = {seq for seqs in transcript.abandoned.values() for seq in seqs}
-    covered = {seq for row in transcript.notebook.rows_in_view(transcript.abandoned) for seq in row.covers}
-    latest = max((records[-1].at for records in transcript.sessions.values()), default=0)
-    batches: list[Batch] = []
-    for records in transcript.sessions.values():
-        spoken = [r for r in records if r.role in ("user", "assistant") and r.text.strip() and r.seq not in abandoned]
-        if all(record.seq in covered for record in spoken):
-            continue
-        for sitting in _sittings(spoken):
-            # Two sessions may go on side by side, so a later message elsewhere ends a sitting only after a while.
-            is_over = sitting[-1] is not spoken[-1] or latest - sitting[-1].at > SITTING_GAP_SECONDS / 6
-            for part in _by_metadata(sitting):
-                batches += _batches(part, covered, 0 if is_over else sitting[-1].at + SITTING_GAP_SECONDS)
-    return sorted(batches, key=lambda batch: (batch.records[0].at, batch.records[0].seq))
+def unnoted(records: Sequence[Record], covered: Collection[int], latest: float) -> Iterator[Batch]:
+    """`records` are a session's, without abandoned branches. `latest` is the time of its user's latest message."""
+    spoken = [record for record in records if record.role in ("user", "assistant", ACTION) and record.text.strip()]
+    for sitting in _sittings(spoken):
+        # Two sessions may go on side by side, so a later message elsewhere ends a sitting only after a while.
+        is_over = sitting[-1] is not spoken[-1] or latest - sitting[-1].at > SITTING_GAP_SECONDS / 6
+        for part in _by_metadata(sitting) if any(record.seq not in covered for record in sitting) else ():
+            yield from _batches(part, covered, 0 if is_over else sitting[-1].at + SITTING_GAP_SECONDS)
 
 
-def read_length(record: Record) -> int:
-    return min(len(record.text), USER_CHARS if record.role == "user" else ASSISTANT_CHARS)
+def read_length(record: Record, most: int = USER_CHARS) -> int:
+    return min(len(record.text), most, USER_CHARS if record.role == "user" else OTHER_CHARS)
 
 
 def _sittings(records: Sequence[Record]) -> Iterator[Sequence[Record]]:
     starts = [n for n in range(1, len(records)) if abs(records[n].at - records[n - 1].at) > SITTING_GAP_SECONDS]
-    return (records[start:end] for start, end in pairwise([0, *starts, len(records)]))
+    return (records[start:end] for start, end in pairwise([0, *starts, len(records)]) if end > start)
 
 
 def _by_metadata(sitting: Sequence[Record]) -> list[Sequence[Record]]:
@@ -64,21 +80,21 @@ def _by_metadata(sitting: Sequence[Record]) -> list[Sequence[Record]]:
     return list(parts.values()) if len(parts) <= _MOST_KINDS_OF_METADATA else [sitting]
 
 
-def _batches(records: Sequence[Record], covered: set[int], due_at: float) -> Iterator[Batch]:
-    batch: list[Record] = []
-    earlier: list[int] = []
-    turns = chars = 0
-    for record in records:
-        opens_turn = record.role == "user" and not (batch and batch[-1].role == "user")
-        is_full = len(batch) >= MAX_MESSAGES or chars + read_length(record) > BATCH_CHARS
-        if batch and (is_full or (opens_turn and turns >= TURNS) or record.seq in covered):
-            yield Batch(batch, earlier[:], 0, 0)
-            earlier += [done.seq for done in batch]
-            batch, turns, chars = [], 0, 0
+def _batches(records: Sequence[Record], covered: Collection[int], due_at: float) -> Iterator[Batch]:
+    def batch(start: int, end: int) -> Batch:
+        return Batch(list(records[start:end]), list(records[max(0, start - CONTEXT_MESSAGES) : start]))
+
+    start = turns = chars = 0
+    for place, record in enumerate(records):
+        opens_turn = record.role == "user" and not (place > start and records[place - 1].role == "user")
+        is_full = place - start >= MAX_MESSAGES or chars + read_length(record) > BATCH_CHARS
+        if place > start and (is_full or (opens_turn and turns >= TURNS) or record.seq in covered):
+            yield batch(start, place)
+            start, turns, chars = place, 0, 0
         if record.seq in covered:
-            earlier.append(record.seq)
+            start = place + 1
         else:
-            batch.append(record)
             turns, chars = turns + opens_turn, chars + read_length(record)
-    if batch:
-        yield Batch(batch, earlier, max(TURNS - turns, 0), due_at if turns < TURNS else 0)
+    if start < len(records):
+        last = batch(start, len(records))
+        yield last._replace(turns_missing=TURNS - turns, due_at=due_at) if turns < TURNS else last

@@ -1,82 +1,103 @@
-"""One scope's notes, read from their rows: which are in view, and which of those are current."""
+"""One scope's notes, read from their rows: which are in view, and what has become of each."""
 
 from __future__ import annotations
 
-import base64
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
+from conversational.backends.store import Store
 from conversational.clock import at_offset
-from conversational.memory.notes.rows import Row, StoredNote
+from conversational.memory.keys import ScopeKey
+from conversational.memory.notes.rows import SAME, Noted, Row, StoredNote, Tombstone, read_rows
 from conversational.messages import annotations_of
-from conversational.records import Note, Record, Source
-
-# For each session, some of its `seq`s, in order.
-Seqs = Mapping[str, list[int]]
+from conversational.recall.branches import Lineage
+from conversational.records import Note, Source
 
 
 @dataclass(frozen=True)
 class Entry:
-    """A note, with its row and the messages that it names. It dates from the last of them."""
+    """A note with its row. It dates from the last of its sources."""
 
     note: StoredNote
-    row: Row
-    sources: list[Record]
+    row: Noted
+    at: float
 
-    @property
-    def order(self) -> tuple[float, int]:
-        return self.sources[-1].at, self.sources[-1].seq
 
-    @property
-    def vector(self) -> bytes:
-        return base64.b64decode(self.note.vector)
+class Fate(NamedTuple):
+    """The later note that has taken an entry's place, by its position, and how the two relate."""
+
+    successor: int
+    how: str
 
 
 class Notebook:
-    """`find` gives the message that a session has under a `seq`, or None."""
+    """`times` has the time of each of the scope's messages by its `seq`. A note that cites any other is left out."""
 
-    def __init__(self, rows: list[Row], find: Callable[[str, int], Record | None]) -> None:
-        self.rows = rows
-        entries = []
-        for row in self.rows:
-            for note in row.notes:
-                sources = [record for seq in sorted(note.sources) if (record := find(row.session_id, seq))]
-                if sources and len(sources) == len(note.sources):
-                    entries.append(Entry(note, row, sources))
-        # Oldest first. One with no text marks a note that the user has erased.
-        self.entries = sorted((entry for entry in entries if entry.note.text), key=lambda entry: entry.order)
-        self.erased = [entry for entry in entries if not entry.note.text]
-        self.place_of = {entry.note.id: place for place, entry in enumerate(self.entries)}
+    def __init__(self, rows: Iterable[Row], times: Mapping[int, float]) -> None:
+        rows = list(rows)
+        self.tombstones = [row for row in rows if isinstance(row, Tombstone)]
+        entries = [
+            Entry(note, row, times[max(note.sources)])
+            for row in rows
+            if isinstance(row, Noted)
+            for note in row.notes
+            if note.sources and all(seq in times for seq in note.sources)
+        ]
+        self.entries = sorted(entries, key=lambda entry: (entry.at, max(entry.note.sources)))
 
-    def rows_in_view(self, excluded: Seqs, until: float = math.inf) -> list[Row]:
-        """The rows that were finished by then, and that could hold none of the `excluded` messages."""
-        return [row for row in self.rows if not row.worker and row.noted_at <= until and not row.could_hold(excluded)]
+    def fates(self, excluded: Mapping[str, Sequence[int]], until: float = math.inf) -> dict[int, Fate | None]:
+        """By position, the entries that were noted by then, and that could hold none of the `excluded` messages.
 
-    def replacements(self, rows: Collection[Row]) -> dict[int, Entry | None]:
-        """For the position of each entry of these rows, the next that replaces it: of two linked, the later."""
-        row_ids = {id(row) for row in rows}
-        places = {entry.note.id: place for place, entry in enumerate(self.entries) if id(entry.row) in row_ids}
-        successors: dict[int, int] = {}
-        for place in places.values():
-            for other in (places[name] for name in self.entries[place].note.replaces if name in places):
-                older, newer = sorted((place, other))
-                successors[older] = min(newer, successors.get(older, newer))
-        return {place: self.entries[successors[place]] if place in successors else None for place in places.values()}
+        One that is current has None. Repeats are one fact, so what replaces any of them replaces those before it.
+        """
+        places = {
+            entry.note.id: place
+            for place, entry in enumerate(self.entries)
+            if entry.row.noted_at <= until and not entry.row.could_hold(excluded)
+        }
+        links = [
+            (min(place, places[name]), max(place, places[name]), how)
+            for place in places.values()
+            for name, how in self.entries[place].note.links.items()
+            if name in places and places[name] != place
+        ]
+        fates: dict[int, Fate | None] = dict.fromkeys(places.values())
+        for older, newer, how in sorted(links, key=lambda link: (link[1], link[2] == SAME)):
+            while (fate := fates[older]) and fate.how == SAME and fate.successor < newer:
+                older = fate.successor
+            fates[older] = fates[older] or Fate(newer, how)
+        return fates
 
-    def current(self, excluded: Seqs) -> list[Entry]:
-        replacements = self.replacements(self.rows_in_view(excluded))
-        return [self.entries[place] for place, successor in replacements.items() if successor is None]
 
-    def listed(self, excluded: Seqs, *, replaced: bool) -> list[Note]:
-        notes = []
-        for place, successor in self.replacements(self.rows_in_view(excluded)).items():
-            entry = self.entries[place]
-            if successor is None or (replaced and entry.note.kind == "fact"):
-                last, sources = entry.sources[-1], [Source(r.session_id, r.id) for r in entry.sources]
-                at, successor_id = (
-                    at_offset(last.at, annotations_of(last).offset),
-                    successor.note.id if successor else None,
-                )
-                notes.append(Note(entry.note.id, entry.note.kind, entry.note.text, at, sources, successor_id))
-        return notes
+def latest_saying(fates: Mapping[int, Fate | None], place: int) -> int:
+    """The last repeat of a note, which stands for them all."""
+    while (fate := fates[place]) and fate.how == SAME:
+        place = fate.successor
+    return place
+
+
+def listed(log: Store, key: ScopeKey, oldest: float, *, replaced: bool) -> list[Note]:
+    """Repeats are listed once, with all their sources."""
+    sessions = [s.session_id for s in log.sessions(session_id=key.session_id, user_id=key.user_id) if s.note_writes]
+    records = {record.seq: record for name in sessions for record in log.read(name)}
+    excluded: dict[str, list[int]] = {}
+    for seq in sorted(Lineage(records.values()).abandoned() | {r.seq for r in records.values() if r.at < oldest}):
+        excluded.setdefault(records[seq].session_id, []).append(seq)
+    notebook = Notebook(
+        (row for name in sessions for row in read_rows(log, name)), {seq: r.at for seq, r in records.items()}
+    )
+    fates, sources = notebook.fates(excluded), dict[int, list[int]]()
+    for place in fates:
+        sources.setdefault(latest_saying(fates, place), []).extend(notebook.entries[place].note.sources)
+    notes = []
+    for place, seqs in sorted(sources.items()):
+        note, fate, last = notebook.entries[place].note, fates[place], records[seqs[-1]]
+        if fate is None or (replaced and note.kind == "fact"):
+            cited = [Source(records[seq].session_id, records[seq].id) for seq in dict.fromkeys(seqs)]
+            successor = notebook.entries[latest_saying(fates, fate.successor)].note.id if fate else None
+            notes.append(
+                Note(note.id, note.kind, note.text, at_offset(last.at, annotations_of(last).offset), cited, successor)
+            )
+    return notes

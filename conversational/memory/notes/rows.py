@@ -1,139 +1,158 @@
-"""Notes as they are stored: one row for each call of the model, with every message that the row could hold."""
+"""Notes as they are stored. Each row belongs to a session, and goes when any message that it `depends_on` does."""
 
 from __future__ import annotations
 
 import bisect
 import json
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
-from itertools import groupby
-from uuid import uuid4
+from typing import Any
 
 from conversational.backends.base import Backend
-from conversational.records import Record, Session
 
 # For each session, ranges of `seq`s, both ends included.
 Ranges = dict[str, list[tuple[int, int]]]
+# How a later fact relates to an earlier one: it says the same, that is no longer so, or that was never true.
+SAME, CHANGED, CORRECTED = "same", "changed", "corrected"
 
 
 @dataclass
 class StoredNote:
-    """`sources` are `seq`s of its row's session, and `replaces` are the ids of notes on the same matter."""
+    """A "fact" or a "summary". `sources` are the `seq`s that it cites, of its row's session."""
 
     id: str
     kind: str
     text: str
     sources: list[int]
-    replaces: list[str] = field(default_factory=list)
+    # By another note's id, how the later of the two relates to the earlier.
+    links: dict[str, str] = field(default_factory=dict)
+    # Whether it must hold whatever is asked.
+    always: bool = False
     # Its float16 vector in base64, if it has one.
     vector: str = ""
 
 
 @dataclass
 class Row:
-    """One batch of a session's messages, and what was noted from it.
-
-    While the model is at work, the row has no notes and is a claim, which its worker renews. A row that `covers`
-    nothing marks a note that the user has erased, and its one note, which has no text, says what not to derive again.
-    """
+    """The messages that it `covers` are not noted again. One of no other type is damaged, and depends on everything."""
 
     id: str
     session_id: str
-    covers: list[int]
-    # The row goes when any of these messages does.
-    depends_on: Ranges
-    notes: list[StoredNote] = field(default_factory=list)
-    noted_at: float = 0.0
-    # The id of the space that its notes' vectors are in.
-    space: str = ""
-    # Who is working on it, and until when.
-    worker: str = ""
-    expires: float = 0.0
+    covers: list[int] = field(default_factory=list)
+    depends_on: Ranges = field(default_factory=dict)
 
     def dumps(self) -> str:
-        return json.dumps({key: value for key, value in asdict(self).items() if key not in ("id", "session_id")})
+        fields = {key: value for key, value in asdict(self).items() if key not in ("id", "session_id")}
+        return json.dumps({"type": type(self).__name__, **fields})
 
-    @classmethod
-    def loads(cls, session_id: str, row_id: str, body: str) -> Row:
-        """One that cannot be read depends on everything, so the next erasure takes it, and covers nothing."""
-        try:
-            fields = json.loads(body)
-            return cls(row_id, session_id, **{**fields, "notes": [StoredNote(**note) for note in fields["notes"]]})
-        except (ValueError, TypeError, KeyError):
-            return cls(row_id, session_id, [], {})
-
-    def could_hold(self, seqs: Mapping[str, list[int]]) -> bool:
+    def could_hold(self, seqs: Mapping[str, Sequence[int]]) -> bool:
         """Whether it depends on any of these sessions' `seq`s, which are sorted."""
         for session_id, ranges in self.depends_on.items():
             erased = seqs.get(session_id, [])
             if any(bisect.bisect_left(erased, first) < bisect.bisect_right(erased, last) for first, last in ranges):
                 return True
-        return not self.depends_on
+        return type(self) is Row
 
 
-def ranges_of(session: Sequence[Record], seqs: Collection[int]) -> Ranges:
-    """The runs of a session's records that have these `seq`s."""
-    runs = [list(run) for is_in, run in groupby(session, lambda record: record.seq in seqs) if is_in]
-    return {session[0].session_id: [(run[0].seq, run[-1].seq) for run in runs]}
+@dataclass
+class Noted(Row):
+    """What one call wrote. It depends on exactly the messages that the model was shown."""
+
+    notes: list[StoredNote] = field(default_factory=list)
+    noted_at: float = 0.0
+    # The id of the space that its notes' vectors are in.
+    space: str = ""
+    # Whether its facts have been compared with the user's others.
+    is_linked: bool = True
 
 
-def merged(parts: Iterable[Ranges]) -> Ranges:
-    """The union, with overlapping ranges joined."""
-    everything: Ranges = {}
-    for part in parts:
-        for session_id, ranges in part.items():
-            everything.setdefault(session_id, []).extend((first, last) for first, last in ranges)
-    for session_id, ranges in everything.items():
-        joined: list[tuple[int, int]] = []
-        for first, last in sorted(ranges):
-            if joined and first <= joined[-1][1] + 1:
-                first, last = joined[-1][0], max(last, joined.pop()[1])
-            joined.append((first, last))
-        everything[session_id] = joined
-    return everything
+@dataclass
+class Claim(Row):
+    """A call that is under way. Its worker renews it, and another takes over one that has expired."""
+
+    expires: float = 0.0
+
+
+@dataclass
+class SetAside(Row):
+    """A batch that the model always refuses. `take_notes` tries it again."""
+
+
+@dataclass
+class Trimmed(Row):
+    """What is left of a batch whose first messages, and so its notes, have passed `max_messages` or `max_age`."""
+
+
+@dataclass
+class Tombstone(Row):
+    """A note that the user has erased. Its hashes are of words that its sources have, so they give nothing away."""
+
+    note_kind: str = ""
+    sources: list[int] = field(default_factory=list)
+    # Those that only this note had, and those that only the other facts from these sources had.
+    erased_terms: list[int] = field(default_factory=list)
+    kept_terms: list[int] = field(default_factory=list)
+
+    def stands_for(self, kind: str, sources: Iterable[int], terms: set[int]) -> bool:
+        """Whether a new note, or a sentence, may say what this one did. In doubt, it does."""
+        is_another = len(terms.intersection(self.kept_terms)) > len(terms.intersection(self.erased_terms))
+        return kind == self.note_kind and not set(sources).isdisjoint(self.sources) and not is_another
+
+
+ROW_TYPES = {kind.__name__: kind for kind in (Noted, Claim, SetAside, Trimmed, Tombstone)}
+
+
+def row_of(session_id: str, row_id: str, fields: dict[str, Any]) -> Row:
+    """From the fields of a stored row, or of a dump's."""
+    fields = fields if fields.get("type") else _from_format_2(fields)
+    own = {key: value for key, value in fields.items() if key != "type"}
+    if "notes" in own:
+        own["notes"] = [StoredNote(**note) for note in own["notes"]]
+    return ROW_TYPES[fields["type"]](row_id, session_id, **own)
+
+
+def load_row(session_id: str, row_id: str, body: str) -> Row:
+    try:
+        return row_of(session_id, row_id, json.loads(body))
+    except (ValueError, TypeError, LookupError, AttributeError):
+        return Row(row_id, session_id)
+
+
+def _from_format_2(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """It had one kind of row, whose notes may draw on other sessions."""
+    shared = {"covers": fields["covers"], "depends_on": fields["depends_on"]}
+    if fields.get("worker"):
+        return {"type": "Claim", **shared, "expires": fields["expires"]}
+    if not fields["covers"]:
+        return {
+            "type": "Tombstone",
+            **shared,
+            "note_kind": fields["notes"][0]["kind"],
+            "sources": fields["notes"][0]["sources"],
+        }
+    notes = [
+        {key: value for key, value in note.items() if key != "replaces"}
+        | {"links": dict.fromkeys(note["replaces"], CHANGED)}
+        for note in fields["notes"]
+    ]
+    return {
+        "type": "Noted",
+        **shared,
+        "notes": notes,
+        **{key: fields[key] for key in ("noted_at", "space") if key in fields},
+    }
 
 
 def read_rows(log: Backend, session_id: str) -> list[Row]:
-    return [Row.loads(session_id, row_id, body) for row_id, body in log.read_notes(session_id).items()]
+    return [load_row(session_id, row_id, body) for row_id, body in log.read_notes(session_id).items()]
 
 
-def erase_notes(log: Backend, user_id: str | None, erased: Mapping[str, Collection[int]]) -> bool:
-    """Delete each row, finished or claimed, that could hold any of these messages, and return whether there was any.
-
-    Call it in the transaction that erases them.
-    """
-    found = False
-    seqs = {session_id: sorted(numbers) for session_id, numbers in erased.items()}
-    sessions = log.sessions(user_id=user_id) if user_id else [s for name in seqs for s in log.sessions(session_id=name)]
-    for session in sessions:
-        for row in read_rows(log, session.session_id) if session.note_writes else ():
-            if row.could_hold(seqs):
-                log.write_note(session.session_id, row.id, None)
-                found = True
-    return found
+def write_row(log: Backend, row: Row) -> None:
+    log.write_note(row.session_id, row.id, row.dumps())
 
 
-def erase_note(log: Backend, sessions: Sequence[Session], note_id: str) -> int:
-    """Delete one note, and leave a mark so that it is not derived again. A summary takes its earlier drafts along."""
-    for session in sessions:
-        rows = read_rows(log, session.session_id) if session.note_writes else []
-        if not (note := next((note for row in rows for note in row.notes if note.id == note_id and note.text), None)):
-            continue
-        for row in rows:
-            drafts = [old for old in row.notes if old.kind == "summary" and set(old.sources) <= set(note.sources)]
-            going = [note] if note.kind == "fact" else drafts
-            if (kept := [old for old in row.notes if old not in going or not old.text]) != row.notes:
-                row.notes = kept
-                log.write_note(row.session_id, row.id, row.dumps())
-        ranges = {session.session_id: [(seq, seq) for seq in note.sources]}
-        mark = Row(
-            uuid4().hex, session.session_id, [], merged([ranges]), [StoredNote(note.id, note.kind, "", note.sources)]
-        )
-        log.write_note(mark.session_id, mark.id, mark.dumps())
-        # A call that is under way may have been shown it.
-        for other in sessions:
-            for claim in read_rows(log, other.session_id) if other.note_writes else ():
-                if claim.worker:
-                    log.write_note(claim.session_id, claim.id, None)
-        return 1
-    return 0
+def ranges_of(session_id: str, seqs: Iterable[int]) -> Ranges:
+    ranges: list[tuple[int, int]] = []
+    for seq in sorted(seqs):
+        ranges.append((ranges.pop()[0] if ranges and ranges[-1][1] == seq - 1 else seq, seq))
+    return {session_id: ranges}

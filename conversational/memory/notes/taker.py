@@ -1,4 +1,4 @@
-"""The thread that keeps notes up to date, and how much it does without being asked."""
+"""The threads that keep notes up to date, and how much they do without being asked."""
 
 from __future__ import annotations
 
@@ -6,221 +6,190 @@ import logging
 import math
 import time
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
-from langchain_core.runnables import Runnable
-
-from conversational.backends.mirror import Mirror
 from conversational.backends.store import Store
 from conversational.clock import SITTING_GAP_SECONDS
 from conversational.concurrency import ForkAware
-from conversational.errors import with_frames
+from conversational.errors import describe
 from conversational.memory.embedding.embedding import Embedding
 from conversational.memory.keys import ScopeKey
-from conversational.memory.notes.batches import Batch, unnoted
-from conversational.memory.notes.noting import BatchNoter
-from conversational.memory.notes.transcript import Transcript
+from conversational.memory.notes.job import Job, Wishes
+from conversational.memory.notes.model import NoteModel
+from conversational.memory.notes.noting import Noter, Tools
+from conversational.memory.notes.status import Status
+from conversational.memory.policy import Policy
 from conversational.memory.progress import Progress
 from conversational.memory.worker import CLOSE_SECONDS, Worker
-from conversational.records import Record
+from conversational.records import Record, Session
 
 logger = logging.getLogger("conversational")
 
-# How many calls may go, unasked, to messages that were stored before this memory was opened, or were imported: for
-# one user who comes back, and in all for a `flush` or after an erasure. More than that takes `take_notes`.
-CALLS_FOR_A_RETURNING_USER, CALLS_FOR_A_FLUSH = 5, 50
+# How many calls a `flush` may spend on messages that did not come through this memory. More takes `take_notes`.
+CALLS_FOR_A_FLUSH = 50
+_CALLS_AT_ONCE = 4
 
-_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 15.0, 600.0
-_BUSY_SECONDS = 0.2
-_ATTEMPTS = 2
+# For each scope, its sessions that are not up to date, with the number of their batches.
+Needed = dict[ScopeKey, dict[str, int]]
 
 
 @dataclass
-class _Job:
-    """One user's, or one ownerless session's, outstanding work."""
+class _Entry:
+    """A job in the queue. Until it is due, turns in `session_id` are only counted."""
 
-    # Messages from this `seq` on were added through this memory, and are always noted.
-    since: float = math.inf
-    # How many calls older ones may take, or none of them is noted.
-    allowance: float = CALLS_FOR_A_RETURNING_USER
-    # Whether to note the last turns too, though their sitting may go on.
-    to_the_end: bool = False
-    # When to look at it next. Until then, turns in `session_id` are only counted.
+    job: Job
+    wishes: Wishes = field(default_factory=Wishes)
     due_at: float = 0.0
     session_id: str = ""
     turns_missing: int = 0
-    # Rises whenever there may be more to do.
-    version: int = 0
-    # Batches that have failed, by their first `seq`, and how often in this round.
-    failures: dict[int, int] = field(default_factory=dict)
-    rounds: int = 0
+    is_busy: bool = False
+    # Whether a caller has asked for more since its last step began; and whether one is waiting for it.
+    has_news: bool = False
+    is_awaited_anew: bool = False
 
 
 class NoteTaker(ForkAware):
-    """Users take turns, a batch at a time. What is left to do is always read from the log, so a kill loses none."""
+    """Users take turns, a call at a time. What is left to do is always read from the log, so a kill loses none."""
 
-    def __init__(self, log: Store, mirror: Mirror, model: Runnable[Any, Any], embedding: Embedding | None) -> None:
-        self._log, self._mirror, self._has_warned = log, mirror, False
-        self._worker = Worker("notes", self._step, self._report)
-        self._noter = BatchNoter(log, mirror, model, embedding, lambda: self._worker.stopped)
+    def __init__(self, log: Store, policy: Policy, model: NoteModel, embedding: Embedding | None) -> None:
+        self._log, self._worker = log, Worker("notes", self._step, self._report, threads=_CALLS_AT_ONCE)
+        self._tools = Tools(log, policy, model, embedding, lambda: self._worker.stopped)
+        self._status = Status(log, self._worker)
         super().__init__()
 
     def _start(self) -> None:
-        self._jobs: OrderedDict[ScopeKey, _Job] = OrderedDict()
-        self._calls = 0
+        self._entries: OrderedDict[ScopeKey, _Entry] = OrderedDict()
 
     def stored(self, records: Sequence[Record], user_id: str | None) -> None:
         """This is on a turn's path, so it only counts."""
+        session_id = records[0].session_id
         with self._worker.changed:
-            job = self._job(ScopeKey.widest(records[0].session_id, user_id))
-            job.since = min(job.since, records[0].seq)
-            job.turns_missing -= sum(record.role == "user" for record in records)
-            is_live = time.time() - records[0].at < SITTING_GAP_SECONDS and records[0].session_id == job.session_id
-            job.session_id = records[0].session_id
-            if (job.turns_missing <= 0 or not is_live) and not job.rounds:
-                self._wake(job)
+            entry = self._entry(ScopeKey.widest(session_id, user_id))
+            entry.wishes.since = min(entry.wishes.since, records[0].seq)
+            entry.wishes.sessions.add(session_id)
+            entry.turns_missing -= sum(record.role == "user" for record in records)
+            is_live = time.time() - records[0].at < SITTING_GAP_SECONDS and session_id == entry.session_id
+            entry.session_id, entry.has_news = session_id, True
+            if entry.turns_missing <= 0 or not is_live:
+                self._wake(entry)
 
-    def erased(self, key: ScopeKey) -> None:
+    def erased(self, user_id: str | None, again: Mapping[str, Collection[int]]) -> None:
         with self._worker.changed:
-            job = self._job(key)
-            job.allowance = max(job.allowance, CALLS_FOR_A_FLUSH)
-            self._wake(job)
+            for session_id, seqs in again.items():
+                entry = self._entry(ScopeKey.widest(session_id, user_id))
+                entry.wishes.sessions.add(session_id)
+                entry.wishes.owed.update(seqs)
+                self._wake(entry)
 
-    def calls_needed(
-        self, session_id: str | None, user_id: str | None, at_most: float = math.inf
-    ) -> dict[ScopeKey, int]:
-        """For each scope that is not up to date. It stops counting once it is past `at_most`."""
-        sessions = self._log.sessions(session_id=session_id, user_id=user_id)
-        needed: dict[ScopeKey, int] = {}
-        for key in dict.fromkeys(ScopeKey.widest(s.session_id, s.user_id) for s in sessions if s.messages):
-            if calls := len(self._unnoted(key)):
-                needed[key] = calls
-                if (at_most := at_most - calls) < 0:
-                    break
+    def needed(self, session_id: str | None, user_id: str | None, at_most: float = math.inf) -> Needed:
+        """It stops counting once it is past `at_most`. With no such limit, what is set aside counts too."""
+        needed: Needed = {}
+        finished: list[Session] = []
+        for session in self._status.unfinished(self._log.sessions(session_id=session_id, user_id=user_id)):
+            noter = Noter(self._tools, key := ScopeKey.widest(session.session_id, session.user_id))
+            batches = len(noter.plan(session, 0, with_set_aside=at_most == math.inf))
+            if batches or noter.has_unlinked(session):
+                needed.setdefault(key, {})[session.session_id] = batches
+            elif noter.is_settled(session):
+                finished.append(session)
+            if (at_most := at_most - batches) < 0:
+                break
+        self._status.finished(finished)
         return needed
 
     def flush(self) -> bool:
         """Note all that this memory was given, and any older messages if they are few."""
-        if not self._finish(dict.fromkeys(list(self._jobs), 0), lambda done, total: None):
+        with self._worker.changed:
+            own = {key: dict.fromkeys(list(entry.wishes.sessions), 0) for key, entry in self._entries.items()}
+        if not self._finish(own, lambda done, total: None, are_old=False):
             return False
-        needed = self.calls_needed(None, None, CALLS_FOR_A_FLUSH)
-        if sum(needed.values()) > CALLS_FOR_A_FLUSH:
-            self._warn_of_history()
+        needed = self.needed(None, None, CALLS_FOR_A_FLUSH)
+        if calls_for(needed) > CALLS_FOR_A_FLUSH:
+            self._status.warn_of_history()
             return True
         return self._finish(needed, lambda done, total: None)
 
-    def take(self, needed: dict[ScopeKey, int], progress: Progress) -> bool:
-        progress(0, sum(needed.values()))
-        return self._finish(needed, progress)
+    def take(self, needed: Needed, progress: Progress) -> bool:
+        progress(0, calls_for(needed))
+        return self._finish(needed, progress, with_set_aside=True)
 
     def close(self) -> None:
         """Finish what is due, if that is quick."""
-        with self._worker.changed:
-            self._worker.changed.wait_for(
-                lambda: all(job.due_at > time.time() for job in self._jobs.values()), CLOSE_SECONDS
-            )
+        self._worker.wait(lambda: all(entry.due_at > time.time() for entry in self._entries.values()), CLOSE_SECONDS)
         self._worker.stop(1)
 
-    def _finish(self, allowances: dict[ScopeKey, int], progress: Progress) -> bool:
-        """Have the thread note these scopes to their ends, and wait for it. False if the model fails."""
+    def _finish(
+        self, needed: Needed, progress: Progress, *, are_old: bool = True, with_set_aside: bool = False
+    ) -> bool:
+        """Have the threads note these sessions to their ends, and wait for them. False if the model fails."""
         with self._worker.changed:
-            jobs, before, total = [self._job(key) for key in allowances], self._calls, sum(allowances.values())
-            for job, calls in zip(jobs, allowances.values(), strict=True):
-                job.to_the_end, job.rounds = True, 0
-                job.allowance = math.inf if calls else job.allowance
-                job.failures.clear()
-                self._wake(job)
-        done = 0
-        while True:
-            with self._worker.changed:
-                self._worker.changed.wait_for(
-                    lambda done=done: (
-                        self._worker.stopped or self._calls - before != done or not any(j.to_the_end for j in jobs)
-                    )  # type: ignore[misc]
-                )
-                done, is_over = self._calls - before, self._worker.stopped or not any(job.to_the_end for job in jobs)
-            progress(min(done, total), total)
-            if is_over:
-                return not self._worker.stopped and not any(job.rounds for job in jobs)
+            entries = [self._entry(key) for key in needed]
+            for entry, sessions in zip(entries, needed.values(), strict=True):
+                entry.wishes.sessions.update(sessions)
+                entry.wishes.to_the_end.update(sessions)
+                entry.wishes.unlimited.update(sessions if are_old else ())
+                entry.wishes.with_set_aside, entry.is_awaited_anew = with_set_aside, True
+                self._wake(entry)
+            self._worker.retry_now()
+            before = seen = self._status.successes
 
-    def _job(self, key: ScopeKey) -> _Job:
-        return self._jobs.get(key) or self._jobs.setdefault(key, _Job())
+        def is_over() -> bool:
+            return not any(entry.wishes.to_the_end for entry in entries)
 
-    def _wake(self, job: _Job) -> None:
-        job.due_at, job.version = 0, job.version + 1
+        total = calls_for(needed)
+        while not is_over():
+            if not self._worker.wait(lambda seen=seen: is_over() or self._status.successes != seen):  # type: ignore[misc]
+                return False
+            seen = self._status.successes
+            progress(min(seen - before, total), total)
+        return not any(entry.job.has_failed for entry in entries)
+
+    def _entry(self, key: ScopeKey) -> _Entry:
+        if key not in self._entries:
+            self._entries[key] = _Entry(Job(Noter(self._tools, key), self._status))
+        return self._entries[key]
+
+    def _wake(self, entry: _Entry) -> None:
+        entry.due_at, entry.has_news = 0, True
         self._worker.wake()
 
     def _step(self) -> float | None:
         with self._worker.changed:
-            now = time.time()
-            if not (key := next((key for key, job in self._jobs.items() if job.due_at <= now), None)):
-                return min((job.due_at - now for job in self._jobs.values()), default=None)
-            self._jobs.move_to_end(key)
+            now, idle = time.time(), [(key, entry) for key, entry in self._entries.items() if not entry.is_busy]
+            due = [(key, entry) for key, entry in idle if entry.due_at <= now]
+            if not due:
+                return min((entry.due_at - now for _, entry in idle), default=None)
+            if len(due) > 1:
+                self._worker.wake()
+            key, entry = due[0]
+            self._entries.move_to_end(key)
+            if entry.is_awaited_anew:
+                entry.job.try_again()
+            entry.is_busy, entry.has_news, entry.is_awaited_anew = True, False, False
+        has_worked = True
         try:
-            self._work_on(key, job := self._jobs[key])
-        except Exception as error:  # This user's log could not be read, which need not hold up the others.
-            self._report(error)
+            has_worked = entry.job.step(entry.wishes)
+        finally:
             with self._worker.changed:
-                self._end_round(job)
+                entry.is_busy = False
+                if not has_worked and not entry.has_news:
+                    self._rest(key, entry)
+                self._worker.changed.notify_all()
         return 0
 
-    def _work_on(self, key: ScopeKey, job: _Job) -> None:
-        version, batches = job.version, self._unnoted(key)
-        if sum(batch.records[-1].seq < job.since for batch in batches) > job.allowance:
-            self._warn_of_history()
-            batches = [batch for batch in batches if batch.records[-1].seq >= job.since]
-        due = [batch for batch in batches if job.to_the_end or batch.due_at <= time.time()]
-        # One batch that always fails must not hold up the next, but two in a row mean that the model is at fault.
-        given_up = [batch for batch in due if job.failures.get(batch.records[0].seq, 0) >= _ATTEMPTS]
-        if len(given_up) < 2 and (batch := next((batch for batch in due if batch not in given_up), None)):
-            self._attempt(key, job, batch)
-            return
-        with self._worker.changed:
-            if job.version != version:
-                return
-            if given_up:
-                self._end_round(job)
-            elif batches:
-                job.rounds, job.due_at = 0, min(batch.due_at for batch in batches)
-                job.turns_missing = min(batch.turns_missing for batch in batches)
-            else:
-                job.to_the_end, job.rounds = False, 0
-                del self._jobs[key]
-            self._worker.changed.notify_all()
-
-    def _attempt(self, key: ScopeKey, job: _Job, batch: Batch) -> None:
-        first, is_done = batch.records[0].seq, False
-        try:
-            is_done = self._noter.note(key, batch)
-        except Exception as error:  # A model can raise anything.
-            self._report(error)
-            job.failures[first] = job.failures.get(first, 0) + 1
-        with self._worker.changed:
-            self._calls += is_done
-            job.due_at = 0 if is_done else time.time() + _BUSY_SECONDS
-            self._worker.changed.notify_all()
-
-    def _end_round(self, job: _Job) -> None:
-        """Try again later, and let whoever waits know that it failed."""
-        job.to_the_end, job.rounds = False, job.rounds + 1
-        job.due_at = time.time() + min(_FIRST_PAUSE_SECONDS * 2 ** min(job.rounds - 1, 9), _LONGEST_PAUSE_SECONDS)
-        job.failures.clear()
-        self._worker.changed.notify_all()
-
-    def _unnoted(self, key: ScopeKey) -> list[Batch]:
-        is_a_users = key.session_id and self._log.owner_of(key.session_id)
-        return [] if is_a_users else unnoted(Transcript(self._log, self._mirror, key))
+    def _rest(self, key: ScopeKey, entry: _Entry) -> None:
+        """Let whoever waits know that nothing more is due."""
+        entry.wishes.to_the_end, entry.wishes.with_set_aside = set(), False
+        if entry.job.due_at is None:
+            del self._entries[key]
+        else:
+            entry.due_at = entry.job.due_at
+            entry.turns_missing = min((batch.turns_missing for batch in entry.job.waiting), default=1)
 
     def _report(self, error: Exception) -> None:
-        if not self._worker.stopped:
-            logger.warning("Notes were not taken, and will be tried again. %s", with_frames(error))
+        logger.warning("Notes were not taken, and will be tried again. %s", describe(error))
 
-    def _warn_of_history(self) -> None:
-        if not self._has_warned:
-            self._has_warned = True
-            logger.warning(
-                "There is a long history that has no notes, and only new messages will get them. To note it all, "
-                "call memory.take_notes(), or run `conversational notes`, which first shows the number of calls."
-            )
+
+def calls_for(needed: Needed) -> int:
+    return sum(sum(sessions.values()) for sessions in needed.values())

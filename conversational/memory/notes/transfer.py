@@ -2,34 +2,39 @@
 
 from __future__ import annotations
 
+import json
 import logging
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict
 from typing import Any
 
 from conversational.backends.store import Store
-from conversational.memory.notes.rows import Row, StoredNote, read_rows
+from conversational.memory.notes.rows import Noted, Tombstone, Trimmed, read_rows, row_of, write_row
+from conversational.memory.policy import Policy
 from conversational.records import Session
 from conversational.transcripts.dump_format import NotesEntry
 
 logger = logging.getLogger("conversational")
 
 
-def export_notes(log: Store, sessions: Sequence[Session]) -> Iterator[NotesEntry]:
-    """A row that depends on a session which is not among these is left out: it could hold that session's words."""
+def export_notes(log: Store, policy: Policy, sessions: Sequence[Session]) -> Iterator[NotesEntry]:
+    """A row is left out if it depends on a message that is not in the dump: it could hold that message's words."""
     noted = [session.session_id for session in sessions if session.note_writes]
-    ids = {name: {record.seq: record.id for record in log.read(name)} for name in noted}
+    ids = {name: {record.seq: record.id for record in policy.unexpired(log.read(name))} for name in noted}
     for name in noted:
         for row in sorted(read_rows(log, name), key=lambda row: (row.covers, row.id)):
-            if row.worker or not row.depends_on:
-                continue
+            if isinstance(row, Trimmed):
+                row.covers = [seq for seq in row.covers if seq in ids[name]]
+            fields = {key: value for key, value in json.loads(row.dumps()).items() if key not in ("noted_at", "space")}
+            for note in fields.get("notes", ()):
+                del note["vector"]
             try:
-                yield NotesEntry(name, row.id, **_translated(asdict(row), name, ids))
+                if isinstance(row, Noted | Tombstone | Trimmed):
+                    yield NotesEntry(name, row.id, _translated(fields, name, ids))
             except KeyError:
                 continue
 
 
-def import_notes(log: Store, entries: Sequence[NotesEntry], owners: Mapping[str, str | None]) -> None:
+def import_notes(log: Store, policy: Policy, entries: Sequence[NotesEntry], owners: Mapping[str, str | None]) -> None:
     """`owners` has each destination session. A row is left out if its messages are missing, or noted already.
 
     Pass only rows whose sessions have just been imported as the file has them: an edit must not be undone by a note.
@@ -45,26 +50,25 @@ def import_notes(log: Store, entries: Sequence[NotesEntry], owners: Mapping[str,
             covered = {seq for name in names for row in read_rows(log, name) for seq in row.covers}
             for entry in own:
                 try:
-                    fields = _translated(entry._asdict(), entry.session_id, seqs)
-                except KeyError:
+                    row = row_of(entry.session_id, entry.id, _translated(entry.fields, entry.session_id, seqs))
+                except (LookupError, TypeError):
                     continue
-                fields["notes"] = [StoredNote(**note) for note in fields["notes"]]
-                if covered.isdisjoint(fields["covers"]):
-                    log.write_note(entry.session_id, entry.id, Row(entry.id, entry.session_id, **fields).dumps())
+                for note in row.notes if isinstance(row, Noted) else ():
+                    note.text = policy.redacted(note.text)
+                if covered.isdisjoint(row.covers):
+                    write_row(log, row)
 
 
 def _translated(row: Mapping[str, Any], session_id: str, names: Mapping[str, Mapping[Any, Any]]) -> dict[str, Any]:
     """A row's fields, with each message named in the other way. Raises `KeyError` if one is unknown."""
-    own = names[session_id]
-    return {
-        "covers": [own[message] for message in row["covers"]],
-        "depends_on": {
+    own, fields = names[session_id], dict(row)
+    for key in fields.keys() & {"covers", "sources"}:
+        fields[key] = [own[message] for message in fields[key]]
+    if "notes" in fields:
+        fields["notes"] = [_translated(note, session_id, names) for note in fields["notes"]]
+    if "depends_on" in fields:
+        fields["depends_on"] = {
             name: [(names[name][first], names[name][last]) for first, last in ranges]
-            for name, ranges in row["depends_on"].items()
-        },
-        "notes": [
-            {name: note[name] for name in ("id", "kind", "text", "replaces")}
-            | {"sources": [own[message] for message in note["sources"]]}
-            for note in row["notes"]
-        ],
-    }
+            for name, ranges in fields["depends_on"].items()
+        }
+    return fields

@@ -1,0 +1,191 @@
+"""One scope's outstanding work: which batch comes next, and what becomes of one that fails."""
+
+from __future__ import annotations
+
+import logging
+import math
+import time
+from collections import Counter, deque
+from dataclasses import dataclass, field
+
+from conversational.display import counted
+from conversational.errors import RateLimitedError, StorageError, describe
+from conversational.memory.notes.batches import Batch
+from conversational.memory.notes.model import OutageError, RefusedError, TooLongError
+from conversational.memory.notes.noting import FACTS_A_LINKING, Noter
+from conversational.memory.notes.rows import Noted
+from conversational.memory.notes.status import Status
+from conversational.records import Session
+
+logger = logging.getLogger("conversational")
+
+# How many calls may go, unasked, to a returning user's messages from before this memory was opened.
+CALLS_FOR_A_RETURNING_USER = 5
+
+_ATTEMPTS = 2
+_BUSY_SECONDS, _FIRST_REST_SECONDS, _LONGEST_REST_SECONDS = 0.2, 15.0, 600.0
+# Another worker's facts are left to it for so long.
+_OTHERS_SECONDS = 60.0
+_LINKING = 0
+
+
+@dataclass
+class Wishes:
+    """What callers have asked for. They add to it under the worker's lock."""
+
+    sessions: set[str] = field(default_factory=set)
+    # Messages from this `seq` on came through this memory. Those that an erasure has left without notes are `owed`.
+    since: float = math.inf
+    owed: set[int] = field(default_factory=set)
+    # The sessions whose last turns are due though their sitting may go on; and those whose old messages all are.
+    to_the_end: set[str] = field(default_factory=set)
+    unlimited: set[str] = field(default_factory=set)
+    with_set_aside: bool = False
+
+
+class Job:
+    """One thread calls `step` at a time."""
+
+    def __init__(self, noter: Noter, status: Status) -> None:
+        self._noter, self._status = noter, status
+        self._plan: deque[Batch] = deque()
+        self._has_looked_back = False
+        self._allowed: set[int] = set()
+        # The ids of the rows that it has written, and how many facts they have, until those are linked.
+        self._unlinked: dict[str, int] = {}
+        # By a batch's first `seq`: how often it has failed, and how many calls had succeeded when it first did.
+        self._failures: Counter[int] = Counter()
+        self._successes_before: dict[int, int] = {}
+        self._rounds = 0
+        self._aside: set[int] = set()
+        # The sessions that had no batch left at the last look.
+        self._noted: list[Session] = []
+        # The batches that are not due yet, and when to look again. None means that nothing is left.
+        self.waiting: list[Batch] = []
+        self.due_at: float | None = 0.0
+        self.has_failed = False
+
+    def try_again(self) -> None:
+        self._failures.clear()
+        self._plan.clear()
+        self._aside.clear()
+        self.has_failed, self._rounds = False, 0
+
+    def step(self, wishes: Wishes) -> bool:
+        """Make at most one call. False means that nothing is due."""
+        if sum(self._unlinked.values()) >= FACTS_A_LINKING and self._link(wishes):
+            return True
+        self._plan = self._plan or deque(self._due(wishes))
+        if self._plan:
+            self._attempt(self._plan.popleft(), wishes)
+            return True
+        if self._link(wishes):
+            return True
+        self._status.finished(session for session in self._noted if self._noter.is_settled(session))
+        self.due_at = min((batch.due_at for batch in self.waiting), default=None)
+        if self._failures:  # The model may be at fault, and not these batches, so they are tried again later.
+            rest = min(_FIRST_REST_SECONDS * 2 ** min(self._rounds, 9), _LONGEST_REST_SECONDS)
+            self.due_at, self.has_failed, self._rounds = time.time() + rest, True, self._rounds + 1
+            self._failures.clear()
+        return False
+
+    def _due(self, wishes: Wishes) -> list[Batch]:
+        sessions = self._noter.sessions()
+        latest = max((session.updated_at.timestamp() for session in sessions), default=0)
+        looks_back, self._has_looked_back = (
+            wishes.since < math.inf and not self._has_looked_back,
+            wishes.since < math.inf,
+        )
+        wanted = self._status.unfinished(s for s in sessions if looks_back or s.session_id in wishes.sessions)
+        plans = {s: self._noter.plan(s, latest, with_set_aside=wishes.with_set_aside) for s in wanted}
+        self._noted = [session for session, plan in plans.items() if not plan]
+        batches = [
+            batch
+            for plan in plans.values()
+            for batch in plan
+            if not self._aside.issuperset(r.seq for r in batch.records)
+        ]
+        batches.sort(key=lambda batch: (batch.records[0].at, batch.first))
+        old = [batch for batch in batches if not self._is_asked_for(batch, wishes)]
+        if looks_back and len(old) <= CALLS_FOR_A_RETURNING_USER:
+            self._allowed.update(record.seq for batch in old for record in batch.records)
+            wishes.sessions.update(batch.session_id for batch in old)
+        elif looks_back:
+            self._status.warn_of_history()
+        due, self.waiting = [], []
+        for batch in (batch for batch in batches if self._is_asked_for(batch, wishes)):
+            if batch.due_at > time.time() and batch.session_id not in wishes.to_the_end:
+                self.waiting.append(batch)
+            elif self._failures[batch.first] < _ATTEMPTS:
+                due.append(batch)
+            elif self._status.successes > self._successes_before[batch.first]:  # So the model works on others.
+                self._set_aside(batch, "It fails on them and not on others.")
+        return due
+
+    def _is_asked_for(self, batch: Batch, wishes: Wishes) -> bool:
+        if batch.records[-1].seq >= wishes.since or batch.session_id in wishes.unlimited:
+            return True
+        return any(record.seq in wishes.owed or record.seq in self._allowed for record in batch.records)
+
+    def _attempt(self, batch: Batch, wishes: Wishes) -> None:
+        try:
+            noted = self._noter.note(batch, with_set_aside=wishes.with_set_aside)
+        except (RateLimitedError, OutageError, StorageError):  # The worker holds back every user.
+            self._plan.appendleft(batch)
+            raise
+        except Exception as error:  # A model can raise anything.
+            self._failed(batch, error)
+            return
+        if noted is None:
+            self._plan.clear()
+            time.sleep(_BUSY_SECONDS)
+            return
+        self._failures.pop(batch.first, None)
+        self._status.succeeded()
+        if not noted.is_linked:
+            self._unlinked[noted.id] = len(noted.notes)
+
+    def _failed(self, batch: Batch, error: Exception) -> None:
+        if isinstance(error, TooLongError) and (parts := batch.smaller()):
+            self._plan.extendleft(reversed(parts))
+            return
+        self._failures[batch.first] += 1
+        self._successes_before.setdefault(batch.first, self._status.successes)
+        if isinstance(error, RefusedError | TooLongError) and self._failures[batch.first] >= _ATTEMPTS:
+            self._set_aside(batch, describe(error))
+        elif isinstance(error, RefusedError | TooLongError):
+            self._plan.appendleft(batch)
+        else:
+            self._status.failed(error)
+
+    def _set_aside(self, batch: Batch, reason: str) -> None:
+        self._noter.set_aside(batch)
+        self._failures.pop(batch.first, None)
+        self._aside.update(record.seq for record in batch.records)
+        self.has_failed = True
+        logger.warning(
+            "Notes were not taken on %s, from stored message number %d on, which are set aside. %s "
+            "Call take_notes() to try them again.", counted(len(batch.records), "message"), batch.first, reason,
+        )  # fmt: skip
+
+    def _link(self, wishes: Wishes) -> bool:
+        def is_due(row: Noted) -> bool:
+            return row.id in self._unlinked or bool(wishes.to_the_end) or time.time() - row.noted_at > _OTHERS_SECONDS
+
+        if self._failures[_LINKING] >= _ATTEMPTS:
+            return False
+        try:
+            linked = self._noter.link(is_due)
+        except (RateLimitedError, OutageError, StorageError):
+            raise
+        except (RefusedError, TooLongError) as error:
+            logger.warning("Some facts were not compared with earlier ones, which stay current. %s", describe(error))
+            linked = self._noter.link(is_due, asks=False)
+        except Exception as error:  # A model can raise anything.
+            self._failures[_LINKING] += 1
+            self._status.failed(error)
+            return True
+        self._failures.pop(_LINKING, None)
+        for row_id in linked or list(self._unlinked):
+            self._unlinked.pop(row_id, None)
+        return bool(linked)
