@@ -421,7 +421,7 @@ def test_a_clients_call_is_kept_whatever_its_name(memory):
 
 def test_a_wrapped_agent_inside_another_keeps_its_action_once(build, memory):
     graph = StateGraph(MessagesState).add_node("inner", build(calling("refund"))).add_edge(START, "inner").compile()
-    with_memory(graph, memory, remember_tools=True).invoke(ask("Refund it please"))
+    with_memory(graph, memory, remember_tools=True).invoke(ask("Refund it please"), {"session_id": "s"})
     assert len(actions(memory)) == 1
 
 
