@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from conversational.backends.base import Backend, VectorStorage
+    from conversational.comparing.scoring import compare
     from conversational.embedders.langchain import local_embeddings
     from conversational.errors import (
         ConversationalError,
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
 
 _MODULES = {
     "backends.base": "Backend VectorStorage",
+    "comparing.scoring": "compare",
     "embedders.langchain": "local_embeddings",
     "errors": "ConversationalError EmbedderMismatchError EmbeddingError InvalidInputError MemoryRecallError "
     "MemoryStoreError SessionIdRequiredError SessionOwnerError StorageError",
@@ -73,6 +75,7 @@ __all__ = [
     "Turn",
     "VectorMemory",
     "VectorStorage",
+    "compare",
     "current_recall",
     "load_options",
     "local_embeddings",

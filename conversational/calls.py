@@ -18,6 +18,7 @@ OWN_TOOLS = frozenset(("search_memory", "pin_fact", "unpin_fact", "forget_memory
 # Between a call and its result.
 ARROW = " → "
 
+_MAX_CALL_CHARS, _MAX_RESULT_CHARS = 4000, 20_000
 _ESCAPE_OR_QUOTE = re.compile(r'(?:\\u[0-9a-fA-F]{4}){1,2}|\\[\\"/nrt]|"')
 _PASSWORD, _IN_SINGLE_QUOTES = re.compile(r'(?i)((?:pass[a-z]{0,6}|pwd?)": )"([^"\\]{1,200})"'), r"\1'\2'"
 _JSON_START = re.compile(r'\s*(?:\[\s*)?(?:\{\s*)?"|\s*\[\s*[\[{]')
@@ -35,6 +36,15 @@ def call_text(tool: str, arguments: Mapping[str, Any]) -> str:
     """As in `refund(order: A-17, amount: 20)`. What may be a password stays in quotes, to show where it ends."""
     encoded = json.dumps(arguments, ensure_ascii=False, default=str, skipkeys=True)[1:-1]
     return f"{tool}({unquoted(_PASSWORD.sub(_IN_SINGLE_QUOTES, encoded))})"
+
+
+def action_text(tool: str, arguments: Mapping[str, Any], result: str) -> str:
+    """What is kept of a call."""
+    return at_most(call_text(tool, arguments), _MAX_CALL_CHARS) + ARROW + at_most(result)
+
+
+def at_most(text: str, chars: int = _MAX_RESULT_CHARS) -> str:
+    return text if len(text) <= chars else f"{text[: chars * 3 // 4]} […] {text[-chars // 4 :]}"
 
 
 def unquoted(encoded: str) -> str:

@@ -19,6 +19,8 @@ Formatter = Callable[[dict[str, Any], str], str | None]
 RememberedTools = bool | Collection[str] | Mapping[str, bool | Formatter]
 
 DEFAULT_PROFILE_TOKENS = 1250
+# With `profile=True`, notes have so much room besides.
+_NOTES_TOKENS = 750
 
 _SWITCHES = (
     "fail_on_recall_error", "fail_on_store_error", "store_tool_messages", "enabled", "trim_thread", "store",
@@ -161,6 +163,11 @@ class Options:
     @property
     def profile_tokens(self) -> int:
         return DEFAULT_PROFILE_TOKENS if self.profile is True else int(self.profile)
+
+    @property
+    def notes_tokens(self) -> int:
+        """A number for `profile` is the size of all of it."""
+        return _NOTES_TOKENS if self.profile is True else 0
 
     def for_recall(self) -> dict[str, Any]:
         """The options that `Memory.recall` acts on. Those that are off by default are left out unless they are on."""

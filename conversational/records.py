@@ -201,11 +201,25 @@ class Recall:
     _dates: Dates | None = field(default=None, repr=False, compare=False)
     actions: list[Hit] = field(default_factory=list)
     shared: list[Pin | Hit] = field(default_factory=list)
+    _placement: str = field(default="exchange", repr=False, compare=False)
 
     def __post_init__(self) -> None:
         pinned: object = self.pinned
         if isinstance(pinned, Mapping):  # As `Memory.pins` returns them.
             object.__setattr__(self, "pinned", [Pin(key, text) for key, text in pinned.items()])
+
+    @property
+    def text(self) -> str:
+        """The memory block, exactly as a model reads it, or "". With `placement="inline"` it quotes the window too."""
+        from conversational.recall.prompt import memory_block
+
+        return memory_block(self, with_window=self._placement == "inline")
+
+    def to_openai(self) -> list[dict[str, Any]]:
+        """The block and the window as OpenAI's messages, to put in front of the new one."""
+        from conversational.recall.prompt import openai_messages
+
+        return openai_messages(self)
 
     def __str__(self) -> str:
         return display.recall_view(self).text()

@@ -1,5 +1,7 @@
 """The commands."""
 
+import sys
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -17,9 +19,10 @@ from conversational.cli.shared import (
     User,
     given,
     open_memory,
-    require_session,
+    require_known,
+    require_scope,
 )
-from conversational.display import counted
+from conversational.display import counted, printable
 from conversational.errors import ConversationalError, InvalidInputError
 
 app = typer.Typer(
@@ -86,6 +89,28 @@ def chat(
 
 
 @app.command()
+def mcp(
+    user: Annotated[str, typer.Option(metavar="ID", help="The one user whose memory is served.")],
+    allow_forget: Annotated[bool, typer.Option("--allow-forget", help="Let the client erase messages.")] = False,
+    redact: Annotated[bool, typer.Option("--redact", help="Mask credentials before they are stored.")] = False,
+    memory: Location = None,
+    embedder: Embedder = None,
+    index: Index = "exact",
+) -> None:
+    """Serve one user's memory to an MCP client, over standard input and output."""
+    from conversational.inputs import as_id
+
+    if not find_spec("mcp"):
+        raise ConversationalError("The MCP server is an extra. In the clone, run: pip install '.[mcp]'")
+    from conversational.cli.mcp import serve
+
+    user_id = as_id(user, "--user")
+    with open_memory(memory, embedder, index, create=True, redact=redact) as opened:
+        opened._check()
+        serve(opened, user_id, allow_forget=allow_forget)
+
+
+@app.command()
 def sessions(
     memory: Location = None, user: User = None, as_json: Json = False, embedder: Embedder = None, index: Index = "exact"
 ) -> None:
@@ -105,13 +130,21 @@ def show(
     embedder: Embedder = None,
     index: Index = "exact",
 ) -> None:
-    """Print a session's messages and pins."""
-    session_id = require_session(name or session)
+    """Print the messages and pins of a session, or of all a user's, with their ids."""
+    from conversational.memory.pinning import in_force
+
+    require_scope(session := name or session, user)
     with open_memory(memory, "none") as opened:
-        pins, records = opened.pins(session_id=session_id, user_id=user), opened._log.read(session_id)
-        if not records and not pins:
-            raise ConversationalError("There is no such session. `conversational sessions` lists them.")
-        output.transcript(records[0 if limit is None else max(0, len(records) - limit) :], pins, as_json)
+        require_known(opened, session, user)
+        log = opened._log
+        names = [session] if session else [found.session_id for found in reversed(opened.sessions(user))]
+        pins = [
+            *(log.pins(user_id=user) if user else ()),
+            *(pin for each in names for pin in log.pins(session_id=each)),
+        ]
+        records = [record for each in names for record in log.read(each)]
+        latest = records[0 if limit is None else max(0, len(records) - limit) :]
+        output.transcript(latest, in_force(dict.fromkeys(pins)), as_json, with_sessions=not session)
 
 
 @app.command()
@@ -125,9 +158,9 @@ def profile(
     as_json: Json = False,
 ) -> None:
     """Print what is known about a user, or about a session's user."""
-    if session is None and user is None:
-        raise InvalidInputError("Say whose profile: pass --user or --session.")
+    require_scope(session, user)
     with open_memory(memory, embedder, index) as opened:
+        require_known(opened, None if user else session, user)
         output.profile(opened._profile(session, user, tokens), as_json)
 
 
@@ -167,12 +200,65 @@ def search(
     as_json: Json = False,
 ) -> None:
     """Find the most relevant messages of a session or a user."""
-    if session is None and user is None:
-        raise InvalidInputError("Say where to search: pass --session or --user.")
+    require_scope(session, user)
     with open_memory(memory, embedder, index) as opened:
-        output.hits(
-            opened.search(query, session_id=session, user_id=user, limit=limit, min_similarity=min_similarity), as_json
-        )
+        found = opened.search(query, session_id=session, user_id=user, limit=limit, min_similarity=min_similarity)
+        if not found and not (opened.sessions(user) if user else opened.count(session or "")):
+            output.warn("There is no such session or user. `conversational sessions` lists them.")
+        output.hits(found, as_json)
+
+
+@app.command()
+def edit(
+    message: Annotated[str, typer.Argument(metavar="MESSAGE_ID", help="As `show` gives it.")],
+    text: str,
+    session: Session = None,
+    user: User = None,
+    memory: Location = None,
+    embedder: Embedder = None,
+    index: Index = "exact",
+) -> None:
+    """Replace a message's text. The old text is erased for good."""
+    require_scope(session, user)
+    with open_memory(memory, embedder, index) as opened:
+        names = [session] if session else [found.session_id for found in opened.sessions(user)]
+        having = [name for name in names if opened._log.find(name, [message])]
+        if not having:
+            raise ConversationalError("There is no such message. `conversational show` lists their ids.")
+        if len(having) > 1:
+            raise InvalidInputError("Several of this user's sessions have a message of that id. Pass --session.")
+        opened.edit(message, text, session_id=having[0], user_id=user)
+    print("1 message edited.")
+
+
+@app.command()
+def pin(
+    key: str,
+    text: str,
+    session: Session = None,
+    user: User = None,
+    until: Annotated[str | None, typer.Option(metavar="DATE", help="When it lapses, as in 2025-01-31.")] = None,
+    memory: Location = None,
+) -> None:
+    """Give every turn of a session, or of a user, a fact. The same key replaces its fact."""
+    require_scope(session, user)
+    with open_memory(memory, "none") as opened:
+        try:
+            require_known(opened, session, user)
+        except ConversationalError:
+            output.warn("Nothing else is stored under this id. If it is mistyped, unpin this.")
+        opened.pin(key, text, session_id=session, user_id=user, until=until)
+    print("Pinned.")
+
+
+@app.command()
+def unpin(key: str, session: Session = None, user: User = None, memory: Location = None) -> None:
+    """Erase a pin."""
+    require_scope(session, user)
+    with open_memory(memory, "none") as opened:
+        if not opened.unpin(key, session_id=session, user_id=user):
+            raise ConversationalError("There is no such pin under this id. `conversational show` lists the pins.")
+    print("Unpinned.")
 
 
 @app.command()
@@ -180,6 +266,7 @@ def forget(
     session: Session = None,
     user: User = None,
     turn: Annotated[str | None, typer.Option(metavar="ID", help="One turn; `show --json` gives its id.")] = None,
+    message: Annotated[str | None, typer.Option(metavar="ID", help="One message; `show` gives its id.")] = None,
     before: Annotated[str | None, typer.Option(metavar="DATE", help="Only what is older, as in 2025-01-31.")] = None,
     all_sessions: Annotated[bool, typer.Option("--all-sessions", help="Allow --before by itself.")] = False,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")] = False,
@@ -191,7 +278,9 @@ def forget(
     """Erase what matches all the given filters, for good."""
     from conversational.memory.erasure import Filter
 
-    filters: dict[str, Any] = given(session_id=session, user_id=user, turn_id=turn, before=before)
+    filters: dict[str, Any] = given(session_id=session, user_id=user, turn_id=turn, before=before, message_id=message)
+    if message is not None:
+        require_scope(session, user)
     if filters.keys() <= {"before"} and not (filters and all_sessions):
         raise InvalidInputError("Say what to forget: --session, --user or --turn, or --before with --all-sessions.")
     target = Filter.parse(**filters, all_sessions=all_sessions)
@@ -199,7 +288,7 @@ def forget(
         if not yes:
             selected = target.select(opened._log)
             count = sum(len(selection.records) for selection in selected)
-            pins = "" if turn or before else ", with their pins"
+            pins = "" if turn or before or message else ", with their pins"
             typer.confirm(
                 f"Erase {counted(count, 'message')} in {counted(len(selected), 'session')}{pins}, for good?",
                 abort=True,
@@ -218,12 +307,17 @@ def import_(
     index: Index = "exact",
     as_json: Json = False,
 ) -> None:
-    """Import a dump, OpenAI or LangChain messages, ShareGPT, or an export of ChatGPT or Claude."""
+    """Import a dump, messages as JSON, or an export of ChatGPT, Claude, Claude Code, Gemini or LibreChat."""
     for file in files:
         if not file.exists():
             raise InvalidInputError(f"There is no file {file}. Check the path.")
     with open_memory(memory, embedder, index, create=True) as opened:
+        unowned = {found.session_id for found in opened.sessions() if not found.user_id}
         output.count("imported", opened._load(files, session, user), as_json)
+        claimed = [found for found in opened.sessions() if found.user_id and found.session_id in unowned]
+        if claimed:
+            said = f"{counted(len(claimed), 'session')} that had no owner now {'have' if claimed[1:] else 'has'} one"
+            print(said + (f": {printable(user)}." if user else "."), file=sys.stderr if as_json else sys.stdout)
 
 
 @app.command()

@@ -11,11 +11,18 @@ from typing import Any
 import openai
 from langchain_core.language_models import BaseChatModel
 
-from conversational.display import printable
+from conversational.display import counted, printable
 from conversational.embedders.openai import api_key
-from conversational.errors import ConversationalError
-from conversational.graph.wrap.graph import with_memory
+from conversational.errors import ConversationalError, InvalidInputError
+from conversational.graph.wrap.graph import MemoryGraph, with_memory
 from conversational.memory.memory import Memory
+from conversational.memory.mentions import forget_mentions
+
+_HELP = """/memory        What the last turn recalled.
+/forget        Erase the last turn.
+/forget WORDS  Erase the turns that mention these words.
+/exit          End the chat, as Ctrl-D does."""
+_NO_RECALL = "No turn has been taken since the start, or since something was forgotten."
 
 
 class ModelError(ConversationalError):
@@ -50,26 +57,48 @@ def model_errors() -> Iterator[None]:
 
 
 def run_chat(model: BaseChatModel, memory: Memory, session_id: str, user_id: str | None, *, profile: bool) -> None:
-    chat, ids = with_memory(model, memory, profile=profile), {"session_id": session_id, "user_id": user_id}
-    interactive = sys.stdin.isatty()
-    memory.recall("hello", session_id=session_id, user_id=user_id)  # Checks the ids, and loads the embedder, up front.
+    chat, interactive = with_memory(model, memory, profile=profile), sys.stdin.isatty()
+    ids: dict[str, Any] = {"session_id": session_id, "user_id": user_id}
+    memory.recall("hello", **ids)  # Checks the ids, and loads the embedder, up front.
     if interactive:
         with suppress(ImportError):
             import readline  # noqa: F401  Gives input() line editing.
-        print(f"{memory.count(session_id):,} messages remembered. End with /exit or Ctrl-D.")
+        print(f"{memory.count(session_id):,} messages remembered. /help lists the commands.")
+    recalled = _NO_RECALL
     while (line := _read("you> " if interactive else "")) is not None:
-        if not line:
-            continue
-        print("assistant> " * interactive, end="", flush=True)
-        try:
-            with model_errors():
-                for token, _ in chat.stream({"messages": [("user", line)], **ids}, stream_mode="messages"):
-                    print(printable(token.text), end="", flush=True)
-        except (KeyboardInterrupt, ModelError) as error:
-            if not interactive:
-                raise
-            print(f"\n{str(error) or 'Stopped.'} That turn was not stored.", end="")
-        print()
+        command, _, words = line.partition(" ")
+        if command.lower() == "/memory":
+            print(recalled)
+        elif command.lower() == "/forget":
+            print(_forget(memory, words.strip(), session_id, user_id))
+            recalled = _NO_RECALL
+        elif command.lower() == "/help":
+            print(_HELP)
+        elif line:
+            recalled = str(chat.recall(line, **ids))
+            _take_turn(chat, line, ids, interactive=interactive)
+
+
+def _forget(memory: Memory, words: str, session_id: str, user_id: str | None) -> str:
+    scope = {"user_id": user_id} if user_id else {"session_id": session_id}
+    try:
+        count = len(forget_mentions(memory, words, **scope)) if words else memory.undo(session_id)
+    except InvalidInputError as error:
+        return f"Nothing was erased: {error}"
+    return f"{counted(count, 'message')} forgotten."
+
+
+def _take_turn(chat: MemoryGraph, line: str, ids: dict[str, Any], *, interactive: bool) -> None:
+    print("assistant> " * interactive, end="", flush=True)
+    try:
+        with model_errors():
+            for token, _ in chat.stream({"messages": [("user", line)], **ids}, stream_mode="messages"):
+                print(printable(token.text), end="", flush=True)
+    except (KeyboardInterrupt, ModelError) as error:
+        if not interactive:
+            raise
+        print(f"\n{str(error) or 'Stopped.'} That turn was not stored.", end="")
+    print()
 
 
 def _read(prompt: str) -> str | None:

@@ -6,7 +6,7 @@ import json
 import shutil
 import sys
 import textwrap
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +15,7 @@ from conversational.display import printable
 
 if TYPE_CHECKING:
     from conversational.memory.memory import Memory
-    from conversational.records import Hit, Record, Session
+    from conversational.records import Hit, Pin, Record, Session
 
 _WIDEST_COLUMN = 40
 
@@ -54,23 +54,23 @@ def sessions(found: Sequence[Session], as_json: bool) -> None:
     return _table(table.columns, table.rows, "No sessions.")
 
 
-def transcript(records: Sequence[Record], pins: Mapping[str, str], as_json: bool) -> None:
+def transcript(records: Sequence[Record], pins: Sequence[Pin], as_json: bool, *, with_sessions: bool) -> None:
     from conversational.calls import listed_text
 
-    times = [datetime.fromtimestamp(record.at, UTC) for record in records]
+    timed = [(record, datetime.fromtimestamp(record.at, UTC), listed_text(record)) for record in records]
     if as_json:
+        fields = ("id", "turn_id", "session_id", "role", "name")
         return _json(
-            [
-                {"id": r.id, "turn_id": r.turn_id, "at": at, "role": r.role, "name": r.name, "content": listed_text(r)}
-                for r, at in zip(records, times, strict=True)
-            ]
+            [{**{name: getattr(r, name) for name in fields}, "at": at, "content": text} for r, at, text in timed]
         )
-    rows = [["pinned", key, text] for key, text in pins.items()]
-    rows += [
-        [f"{at:%Y-%m-%d %H:%M}", f"{r.role} {r.name or ''}".strip(), listed_text(r)]
-        for r, at in zip(records, times, strict=True)
-    ]
-    return _table(["time (UTC)", "speaker", "text"], rows, "No messages.")
+    rows = [[pin.session_id or "", pin.key, "", "pinned", pin.text] for pin in pins]
+    for record, at, text in timed:
+        speaker = f"{record.role} {record.name or ''}".strip()
+        rows.append([record.session_id, record.id, f"{at:%Y-%m-%d %H:%M}", speaker, text])
+    first = 0 if with_sessions else 1
+    return _table(
+        ["session", "id", "time (UTC)", "speaker", "text"][first:], [row[first:] for row in rows], "No messages."
+    )
 
 
 def hits(found: Sequence[Hit], as_json: bool) -> None:
@@ -85,8 +85,13 @@ def hits(found: Sequence[Hit], as_json: bool) -> None:
             ]
         )
     table = display.hits_table("", found)
-    rows = [[*row[:3], hit.session_id, *row[4:]] for row, hit in zip(table.rows, found, strict=True)]
-    return _table(["score", "similarity", "date", "session", "speaker", "text"], rows, "Nothing related was found.")
+    shown = [each for hit in found for each in (hit, hit.partner) if each]
+    rows = [
+        [*row[:3], hit.session_id, hit.message.id or "", *row[4:]] for row, hit in zip(table.rows, shown, strict=True)
+    ]
+    return _table(
+        ["score", "similarity", "date", "session", "id", "speaker", "text"], rows, "Nothing related was found."
+    )
 
 
 def profile(items: Sequence[Hit], as_json: bool) -> None:
@@ -103,8 +108,15 @@ def profile(items: Sequence[Hit], as_json: bool) -> None:
                 for hit in items
             ]
         )
-    rows = [[date, kind, text] for date, kind, _, text in display.profile_table("", items).rows]
-    return _table(["date", "kind", "text"], rows, "Nothing lasting is known.")
+    table = display.profile_table("", items)
+    rows = [
+        [*row[1:3], hit.session_id, hit.message.id or "", row[-1]] for row, hit in zip(table.rows, items, strict=True)
+    ]
+    return _table(["date", "kind", "session", "id", "text"], rows, "Nothing lasting is known.")
+
+
+def warn(text: str) -> None:
+    print(f"warning: {text}", file=sys.stderr)
 
 
 def count(what: str, messages: int, as_json: bool) -> None:

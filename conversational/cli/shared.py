@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from conversational.errors import InvalidInputError
+from conversational.errors import ConversationalError, InvalidInputError
 
 if TYPE_CHECKING:
     from conversational.memory.vector_memory import VectorMemory
@@ -33,7 +33,7 @@ BaseUrl = Annotated[str | None, typer.Option(metavar="URL", help="The model's se
 
 
 def open_memory(
-    location: str | None, embedder: str | None, index: str = "exact", *, create: bool = False, notes: Any = None
+    location: str | None, embedder: str | None, index: str = "exact", *, create: bool = False, **settings: Any
 ) -> "VectorMemory":
     import platformdirs
 
@@ -47,14 +47,22 @@ def open_memory(
     check_index(index)
     if location is None:
         location = str(platformdirs.user_data_path("conversational", appauthor=False) / "memory.db")
-    return VectorMemory(open_backend(location, create=create), embedder=choice, index=index, notes=notes)
+    return VectorMemory(open_backend(location, create=create), embedder=choice, index=index, **settings)
 
 
 def given(**filters: Any) -> dict[str, Any]:
     return {name: value for name, value in filters.items() if value is not None}
 
 
-def require_session(session: str | None) -> str:
-    if session is None:
-        raise InvalidInputError("Name a session with --session. `conversational sessions` lists them.")
-    return session
+def require_scope(session: str | None, user: str | None) -> None:
+    if session is None and user is None:
+        raise InvalidInputError("Say whose: pass --session or --user. `conversational sessions` lists them.")
+
+
+def require_known(memory: "VectorMemory", session: str | None, user: str | None) -> None:
+    """So that a mistyped id is not taken for one of which nothing is known."""
+    has_pins = memory.pins(session_id=session, user_id=user)
+    if not has_pins and not memory._log.sessions(session_id=session, user_id=None if session else user):
+        raise ConversationalError(
+            f"There is no such {'session' if session else 'user'}. `conversational sessions` lists them."
+        )

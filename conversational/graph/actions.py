@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
 
-from conversational.calls import ARROW, OWN_TOOLS, call_text, result_digest
+from conversational.calls import OWN_TOOLS, action_text, at_most, call_text, result_digest
 from conversational.errors import with_frames
 from conversational.graph.turn_messages import is_answering_tool, is_handoff
 from conversational.memory.ledger import digest
@@ -18,7 +18,6 @@ from conversational.options import Formatter
 
 logger = logging.getLogger("conversational")
 
-MAX_CALL_CHARS, MAX_RESULT_CHARS = 4000, 20_000
 _FAILED = "-failed"
 
 
@@ -132,8 +131,7 @@ def outcomes_in(messages: Sequence[BaseMessage]) -> list[Outcome]:
 
 def _text_of(outcome: Outcome, formatter: Any) -> str | None:
     if formatter is True:
-        call = _shortened(call_text(outcome.tool, outcome.arguments), MAX_CALL_CHARS)
-        return call + ARROW + _shortened(outcome.result, MAX_RESULT_CHARS)
+        return action_text(outcome.tool, outcome.arguments, outcome.result)
     try:
         text = formatter(outcome.arguments, outcome.result)
         if not isinstance(text, str | None):
@@ -144,8 +142,4 @@ def _text_of(outcome: Outcome, formatter: Any) -> str | None:
                 "A formatter of remember_tools failed, so only its tool's name is kept. %s", with_frames(error)
             )
         return "(no details were kept)"
-    return _shortened(text, MAX_RESULT_CHARS) if text and text.strip() else None
-
-
-def _shortened(text: str, chars: int) -> str:
-    return text if len(text) <= chars else f"{text[: chars * 3 // 4]} […] {text[-chars // 4 :]}"
+    return at_most(text) if text and text.strip() else None

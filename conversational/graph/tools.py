@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import re
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -15,16 +13,13 @@ from conversational.graph.revisions import ERASED, NOTHING_ERASED, QUOTED
 from conversational.graph.turn import RunningTurn, running_turn
 from conversational.memory.ledger import digest
 from conversational.memory.memory import Memory, SimpleMemory
+from conversational.memory.mentions import forget_mentions
 from conversational.recall.passages import HITS_TITLE
 from conversational.recall.prompt import hit_lines, in_time_order, line_head, with_later
 
 _MAX_HITS = 20
 _MAX_PINS = 50
 _MAX_PIN_CHARS = 1000
-_MAX_FORGOTTEN = 20
-_LEAST_CHARS = 2
-# With no message that has the words, the nearest in meaning is erased only if it is this similar.
-_SURELY_MEANT = 0.6
 
 
 def _turn() -> RunningTurn:
@@ -48,32 +43,18 @@ def _filters() -> dict[str, Any]:
 
 
 def _erase_mentions(memory: Memory, words: str) -> str:
-    turn, wanted = _turn(), " ".join(words.casefold().split())
+    turn = _turn()
     # Whatever comes of it, the request names the secret.
     turn.is_secret = True
     if turn_id := turn.report["turn_id"] or turn.keeper.turn_id:
         memory.forget(session_id=turn.ids.session_id, turn_id=turn_id)
         turn.report |= {"stored": False, "turn_id": None}
-    if len(wanted) < _LEAST_CHARS:
-        raise ToolException(f"{NOTHING_ERASED}give at least {_LEAST_CHARS} characters of what is to be forgotten.")
-    messages = memory.browse(**_scope(), **_filters(), limit=sys.maxsize)
-    mention = re.compile(rf"(?<![a-z0-9]){re.escape(wanted)}(?:s|es)?(?![a-z0-9])")
-    found = [hit for hit in messages if mention.search(" ".join(hit.excerpt.casefold().split()))]
-    if not found and not isinstance(memory, SimpleMemory):
-        found = memory.search(words, **_scope(), **_filters(), limit=1, min_similarity=_SURELY_MEANT)
-    # A reply often repeats its question in other words, so turns go whole.
-    turns = {(hit.session_id, hit.turn_id) for hit in found}
-    going = [hit for hit in messages if (hit.session_id, hit.turn_id) in turns]
-    if len(going) > _MAX_FORGOTTEN:
-        going = found
-    if len(going) > _MAX_FORGOTTEN:
-        raise ToolException(
-            f"{NOTHING_ERASED}{len(going)} messages match, and at most {_MAX_FORGOTTEN} can be. Be more specific."
-        )
+    try:
+        going = forget_mentions(memory, words, **_scope(), **_filters())
+    except InvalidInputError as error:
+        raise ToolException(f"{NOTHING_ERASED}{error}") from None
     if not going:
         return f"{NOTHING_ERASED}no stored message matches. Try words that the user actually wrote."
-    for hit in going:
-        memory.forget(session_id=hit.session_id, message_id=hit.message.id or "")
     lines = [f"{line_head(hit)} {counted(len(hit.excerpt.split()), 'word')}" for hit in in_time_order(going)]
     return "\n".join([f"{ERASED}{counted(len(going), 'message')} for good. This turn is not stored either.", *lines])
 

@@ -199,7 +199,7 @@ class RunningTurn:
         # An overridden `recall` may not heed `messages`, and knows nothing of dates.
         history = [message for message in recalled.history if message.id not in earlier]
         dates = recalled._dates or dates_of(Clock(self.options.zone).now())
-        self.recalled = replace(recalled, history=history, _dates=dates)
+        self.recalled = replace(recalled, history=history, _dates=dates, _placement=placement)
         older = {message_id for receipt in receipts for message_id in receipt.older}
         self.injection = replace(Injection.plan(self.recalled, placement, earlier, older), trimmed=trimmed)
         self._fill_report(counts_tokens=placement != "none" or self.options.placement == "none")

@@ -15,6 +15,9 @@ from conversational.records import Dropped, Recall
 if TYPE_CHECKING:
     from conversational.memory.finding import Finding
 
+# How two of the reasons begin.
+NO_SUCH_MESSAGE, RECALLED = "no such message", "it is recalled"
+
 
 def explanation(
     log: Store, policy: Policy, key: ScopeKey, wanted: str, result: Recall, limits: Limits, finding: Finding | None
@@ -26,15 +29,15 @@ def explanation(
     named = named or [record for record in records if wanted.casefold() in listed_text(record).casefold()]
     if not named:
         whose = "user's" if key.user_id else "session's; pass user_id for the user's other sessions"
-        return Dropped(wanted, f"no such message is among this {whose}")
+        return Dropped(wanted, f"{NO_SUCH_MESSAGE} is among this {whose}")
     record = max(named, key=lambda record: (record.at, record.seq))
     hits = [*result.relevant, *result.actions]
     hits += [hit.partner for hit in hits if hit.partner]
     reason = next((item.reason for item in result.dropped if item.id == record.id and "budget" in item.reason), None)
     if any(hit._seq == record.seq or (record.session_id, record.seq) in hit._sources for hit in hits):
-        reason = "it is recalled, as a hit"
+        reason = f"{RECALLED}, as a hit"
     elif any(hit._seq == record.seq for hit in result.profile):
-        reason = "it is recalled, in the profile"
+        reason = f"{RECALLED}, in the profile"
     elif record.seq in limits.window.seqs:
         reason = reason or "it is in the recent window"
     elif not limits.bounds.admits(record):

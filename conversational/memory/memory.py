@@ -406,6 +406,15 @@ class Memory:
         if self._engine:
             self._engine.check()
 
+    def _wait_for_vectors(self) -> None:
+        if self._engine:
+            self._engine.deriver.flush()
+
+    def _forget_queries(self) -> None:
+        """So that the next one is embedded, as a new question is."""
+        if self._engine and self._engine.embedding:
+            self._engine.embedding.forget_queries()
+
     def _expire(self, session_ids: Iterable[str]) -> None:
         for session_id in session_ids if self._expiry else ():
             assert self._expiry is not None

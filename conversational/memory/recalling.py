@@ -60,7 +60,7 @@ class Recaller:
         supplied = Supplied(
             messages, session_id, turn.new_messages, continues=turn.continues, redact=self.policy.redacted
         )
-        first = summary = claim(log, session_id, user_id)
+        first = summary = claim(log, session_id, user_id, writes=turn.claims)
         replays = (
             None if turn.new_messages is None else self.attachments.begin_turn(session_id, is_resumed=bool(turn.moment))
         )
@@ -87,7 +87,9 @@ class Recaller:
             offset = annotations_of(tail.latest).offset if tail.latest else 0
             clock = Clock(options.zone, scope.catalog.layout.latest_offset if scope else offset, request.now)
             budgets, is_inline = (options.max_context_tokens, options.profile_tokens), options.placement == "inline"
-            result = fit(pins, window.turns, retrieved, _dates(window, clock), *budgets, is_inline)
+            result = fit(
+                pins, window.turns, retrieved, _dates(window, clock), *budgets, is_inline, options.notes_tokens
+            )
 
             shown = {
                 (r.session_id, r.seq): Shown(wording_of(r.role, r.text), r.at) for r in window.records
@@ -109,7 +111,7 @@ class Recaller:
                 accept_attachments=(replays[1] if replays else set()).clear,
             )
         )  # fmt: skip
-        return replace(result, errors=errors)
+        return replace(result, errors=errors, _placement=options.placement)
 
     def _request(self, query: str) -> Request:
         options, moment = self.options, self.turn.moment
@@ -170,10 +172,10 @@ class _Shared:
     errors: list[str] = field(default_factory=list)
 
 
-def claim(log: Store, session_id: str, user_id: str | None) -> Session | None:
-    """The session, once it is known to be this user's. One that is nobody's yet becomes theirs."""
+def claim(log: Store, session_id: str, user_id: str | None, *, writes: bool = True) -> Session | None:
+    """The session, once it is known to be this user's. One that is nobody's yet becomes theirs, if it `writes`."""
     summary = log.summary(session_id)
-    if user_id and not (summary and summary.user_id):
+    if writes and user_id and not (summary and summary.user_id):
         try:
             with log.transaction(user_id, session_id):
                 log.append(session_id, user_id, [])

@@ -54,6 +54,8 @@ class RecallRequest:
     branch: Branch | None = None
     # Given only if the turn is resumed.
     moment: Moment | None = None
+    # Whether a session that is nobody's yet becomes the user's.
+    claims: bool = True
 
 
 @dataclass(frozen=True)

@@ -79,7 +79,7 @@ def load(
 ) -> tuple[int, set[str]]:
     """Read the files twice: to check all of them, and to store them. Returns the count, and the sessions with notes."""
     with ExitStack() as closing, reporting("Importing", progress) as report:
-        texts = [source for file in files for source in sources_of(file, closing)]
+        texts = [sources_of(file, closing) for file in files]
         sources, total, notes = _survey(read_transcripts(texts, warn=True))
         owners = _destinations(log, sources, session_id, user_id)
         entries: Iterable[Entry] = read_transcripts(texts, warn=False)

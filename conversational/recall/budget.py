@@ -290,8 +290,10 @@ class _ProfileBudget:
             self._shown.setdefault(hit._seq, []).append(hit.excerpt)
 
 
-def _fit_profile(budget: _Budget, tokens: int, hits: Sequence[Hit], retrieved: Retrieved) -> tuple[_Budget, list[Hit]]:
-    """It is first filled as if there were no notes. They get the room that it leaves, and that they save."""
+def _fit_profile(
+    budget: _Budget, tokens: int, for_notes: int, hits: Sequence[Hit], retrieved: Retrieved
+) -> tuple[_Budget, list[Hit]]:
+    """It is first filled as if there were no notes. They get the room that it leaves, that they save, and their own."""
     before, plain = budget.copy(), _ProfileBudget(budget, tokens, hits)
     plain.episode(retrieved.episode, budget.spent + _EPISODE_SHARE * (plain.end - budget.spent))
     episode = list(plain.profile)
@@ -307,6 +309,7 @@ def _fit_profile(budget: _Budget, tokens: int, hits: Sequence[Hit], retrieved: R
         budget = before
     else:
         share = plain
+    share.end = min(share.end + for_notes, budget.total)
     share.statements([fact] for fact in notes.urgent([*hits, *share.profile]))
     share.episode(notes.summaries, budget.spent + _SUMMARIES_SHARE * (share.end - budget.spent) + _ONE_SUMMARY)
     share.statements(notes.facts)
@@ -321,6 +324,7 @@ def fit(
     max_tokens: int | None,
     profile_tokens: int,
     inline: bool = False,
+    notes_tokens: int = 0,
 ) -> Recall:
     """`turns` are the window's, oldest first. If `inline`, they will be quoted in the block."""
     budget = _Budget(max_tokens, dates.today)
@@ -366,7 +370,7 @@ def fit(
 
     for_actions = sum(_hit_cost(hit) for hit in relevant if hit._is_action)
     profile_tokens -= min(for_actions, profile_tokens) // _ACTIONS_SHARE_PAID
-    budget, profile = _fit_profile(budget, profile_tokens, relevant, retrieved)
+    budget, profile = _fit_profile(budget, profile_tokens, notes_tokens, relevant, retrieved)
     elsewhere = {hit._seq for hit in (*relevant, *profile)}
     return Recall(
         history=[message for turn in reversed(kept) for message in turn],

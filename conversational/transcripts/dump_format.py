@@ -22,6 +22,7 @@ from conversational.textfiles import File, is_open_database
 
 FORMAT = "conversational"
 VERSION = 3
+KINDS = ("session", "message", "pin", "notes")
 
 
 class Owner(NamedTuple):

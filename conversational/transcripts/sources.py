@@ -15,6 +15,7 @@ from typing import IO, Any, NamedTuple, TextIO
 
 from conversational.errors import InvalidInputError
 from conversational.textfiles import ZIP_MARKS, File, as_text, open_bytes, open_text
+from conversational.transcripts.exports import FORMATS_READ
 
 MAX_UNPACKED_BYTES = 2_000_000_000
 MAX_FILES = 100_000
@@ -22,6 +23,10 @@ MAX_FILES = 100_000
 _TRANSCRIPT = re.compile(r"[^.].*\.(json|jsonl|ndjson)", re.IGNORECASE)
 # An export has other JSON files beside these, about the account.
 _OF_AN_EXPORT = re.compile(r"conversations(-\d+)?\.json", re.IGNORECASE)
+_OF_A_TAKEOUT = re.compile(r"(?:^|/)Takeout/[^/]+/[^/]*(?:Gemini|Bard)[^/]*/[^/]+$", re.IGNORECASE)
+# Claude Code keeps these beside its logs.
+_OF_A_LOG = re.compile(r"sessions-index\.json|agent-.*\.meta\.json")
+_ZIP = re.compile(r"[^.].*\.zip", re.IGNORECASE)
 
 
 class Source(NamedTuple):
@@ -63,21 +68,35 @@ def _in_stream(stream: Any, name: str, closing: ExitStack) -> list[Source]:
 
 
 def _in_zip(file: Path | IO[bytes], name: str, closing: ExitStack) -> list[Source]:
+    """An export may have its conversations in zips within its zip. Those are read into memory."""
     with _zip_errors(name):
         archive = closing.enter_context(zipfile.ZipFile(file))
-    members = _transcripts(archive.namelist(), name)
-    # No member gives more bytes than its entry declares.
-    if sum(archive.getinfo(member).file_size for member in members) > MAX_UNPACKED_BYTES:
+        members = {path: (archive, path) for path in archive.namelist()}
+        has_own = any(_TRANSCRIPT.fullmatch(_file_name(path)) for path in members)
+        zips = [path for path in members if _ZIP.fullmatch(_file_name(path))]
+        zips = [path for path in zips if not has_own or "conversations" in _file_name(path).lower()]
+        _check_size([members[path] for path in zips], name)
+        for path in zips:
+            inner = closing.enter_context(zipfile.ZipFile(io.BytesIO(archive.read(path))))
+            members |= {f"{path}/{inner_path}": (inner, inner_path) for inner_path in inner.namelist()}
+    chosen = _transcripts(list(members), name)
+    _check_size([members[path] for path in chosen], name)
+
+    @contextmanager
+    def open_member(path: str) -> Iterator[TextIO]:
+        holder, member = members[path]
+        with _zip_errors(name), holder.open(member) as raw, as_text(raw, f"{name}: {path}") as text:
+            yield text
+
+    return [Source(f"{name}: {path}", partial(open_member, path)) for path in chosen]
+
+
+def _check_size(members: Sequence[tuple[zipfile.ZipFile, str]], name: str) -> None:
+    """No member gives more bytes than its entry declares."""
+    if sum(archive.getinfo(member).file_size for archive, member in members) > MAX_UNPACKED_BYTES:
         raise InvalidInputError(
             f"{name} unpacks to over {MAX_UNPACKED_BYTES:,} bytes. If you trust it, unpack it, and load the folder."
         )
-
-    @contextmanager
-    def open_member(member: str) -> Iterator[TextIO]:
-        with _zip_errors(name), archive.open(member) as raw, as_text(raw, f"{name}: {member}") as text:
-            yield text
-
-    return [Source(f"{name}: {member}", partial(open_member, member)) for member in members]
 
 
 @contextmanager
@@ -90,12 +109,18 @@ def _zip_errors(name: str) -> Iterator[None]:
         ) from None
 
 
+def _file_name(path: str) -> str:
+    return path.replace("\\", "/").rpartition("/")[2]
+
+
 def _transcripts(paths: Sequence[str], holder: object) -> list[str]:
-    names = {path: path.replace("\\", "/").rpartition("/")[2] for path in paths}
-    chosen = [path for path, name in names.items() if _OF_AN_EXPORT.fullmatch(name)]
-    chosen = chosen or [path for path, name in names.items() if _TRANSCRIPT.fullmatch(name)]
+    paths = [
+        path for path in paths if _TRANSCRIPT.fullmatch(name := _file_name(path)) and not _OF_A_LOG.fullmatch(name)
+    ]
+    chosen = [path for path in paths if _OF_AN_EXPORT.fullmatch(_file_name(path))]
+    chosen = chosen or [path for path in paths if _OF_A_TAKEOUT.search(f"{holder}/{path}".replace("\\", "/"))] or paths
     if not chosen:
-        raise InvalidInputError(f"{holder} holds no .json or .jsonl file. Name an export, or a folder of transcripts.")
+        raise InvalidInputError(f"{holder} holds no .json or .jsonl file. {FORMATS_READ}")
     if len(chosen) > MAX_FILES:
         raise InvalidInputError(f"{holder} holds over {MAX_FILES:,} transcripts. Load it in parts.")
     return sorted(chosen, key=lambda path: re.sub(r"\d+", lambda number: number[0].zfill(12), path.lower()))

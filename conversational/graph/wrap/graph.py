@@ -33,7 +33,9 @@ from conversational.graph.wrap.self_check import check_langgraph
 from conversational.graph.wrap.threads import ThreadEraser
 from conversational.inputs import UNSET
 from conversational.memory.memory import Id, Memory, Time
+from conversational.memory.previewing import preview
 from conversational.options import OptionArgs, Options
+from conversational.records import Recall
 
 # What may be set on a compiled graph, as a server sets its checkpointer. The wrapper passes these on to the agent.
 _SETTINGS = (
@@ -164,6 +166,15 @@ class MemoryGraph(CompiledStateGraph[Any, Any, Any, Any]):
             raise call.handoff
         for ready in call.relay.release():
             yield ready
+
+    def recall(self, question: str, *, session_id: Id, user_id: Id | None = None, **overrides: Any) -> Recall:
+        """What a turn would get, under this wrap's options and any `overrides`. It writes nothing.
+
+        It also takes `messages=` and `explain=`, as `memory.recall` does.
+        """
+        more = {name: overrides.pop(name) for name in ("messages", "explain") if name in overrides}
+        options = Options.parse({**vars(self._options), **overrides})
+        return preview(self.memory, question, options, session_id, user_id, **more)
 
     def forget(
         self,

@@ -30,11 +30,12 @@ facts: all that will still matter in later conversations: who the user is, their
 possessions, plans, standing instructions, and their projects' decisions and progress. It may be empty.
 - Take only what the user said or confirmed, or what an action did. No guesses or suggestions of the assistant's, \
 pasted text, fiction or hypotheticals.
-- One fact each, under 20 words, clear by itself, with exact names and numbers, in the user's language. Leave out "the \
-user"; but if a message names its speaker, or a trait is another person's, say whose.
-- Write dates for words like "tomorrow", going by the message's date. Of a change, say what it replaces.
+- One fact each: split what could change separately, such as a job and its hours. Under 15 words, clear by itself, \
+with exact names and numbers, in its message's language. Leave out "the user"; but if a message names its speaker, or \
+a trait is another person's, say whose.
+- Write dates for words like "tomorrow", going by the message's date. Leave out what is over within days.
 - sources: the numbers of the messages that say it.
-- always: true only if it must hold whatever is asked, as an allergy or a standing instruction must.
+- always: true only if it must hold whatever is asked: the user's allergy, diet, medical limit or standing instruction.
 
 summary: these messages in at most 50 words: their subjects, what was decided or advised, and where it stopped.
 

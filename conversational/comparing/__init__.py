@@ -1,0 +1,1 @@
+"""Score settings on a user's own questions."""
