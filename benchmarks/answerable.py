@@ -14,37 +14,27 @@ import lives
 import numpy as np
 import sittings
 from cached_embedder import CACHE, CachedEmbedder
-from langchain.agents import create_agent
 
-from conversational import VectorMemory, with_memory
+from conversational import VectorMemory, compare
 from conversational.recall.rank import fitted_weights
-from conversational.testing import StandInModel
 
 SETTINGS = {"defaults": {}, "`profile=550`": {"profile": 550}, "`profile=True`": {"profile": True}}
 
 
-def asker(memory, options):
-    """A function that gives the messages that the model gets for a question in a new session, and the turn's report."""
-    model = StandInModel(reply=lambda messages: "Let me see.")
-    chat = with_memory(create_agent(model), memory, **options)
-
-    def ask(life, question):
-        for text in (*question.before, question.question):
-            result = chat.invoke({"messages": [("user", text)], "session_id": "asking", "user_id": life.user_id})
-        memory.forget(session_id="asking")
-        return model.prompts[-1], result["memory_report"]
-
-    return ask
-
-
 def outcomes_of(memory, life, options):
-    """For each question: whether it is answerable, whether it is misled, the tokens, and whether it has a secret."""
-    ask = asker(memory, options)
+    """What `compare` finds for each question. The turns before a follow-up are stored, and then forgotten."""
     for question in life.questions:
-        messages, report = ask(life, question)
-        prompt = "\n".join(message.text for message in messages)
-        holds_a_secret = any(re.search(rf"(?<![\w.-]){re.escape(secret)}(?![\w-])", prompt) for secret in life.secrets)
-        yield question.is_answerable(prompt), question.is_misled(prompt), report["tokens"], holds_a_secret
+        ids = {"session_id": "asking", "user_id": life.user_id}
+        for text in question.before:
+            memory.add([("user", text), ("assistant", "Let me see.")], **ids)
+        yield from compare(memory, [vars(question)], {"only": options}, progress=lambda *_: None, **ids)._outcomes
+        memory.forget(session_id="asking")
+
+
+def measures_of(outcome, life):
+    """Whether it is answerable, whether it is misled, its tokens, and whether it has a secret."""
+    secrets = [rf"(?<![\w.-]){re.escape(secret)}(?![\w-])" for secret in life.secrets]
+    return not outcome.lacking, outcome.is_misled, outcome.tokens, any(re.search(s, outcome.prompt) for s in secrets)
 
 
 def junk_of(memory, life):
@@ -110,7 +100,7 @@ def main():
                 for question, outcome in zip(life.questions, outcomes_of(memory, life, options), strict=True):
                     kinds = [question.kind] + [f"action: {life.dataset}"] * (question.kind == "action")
                     for table, row in [*((by_kind, kind) for kind in kinds), *((by_life, row) for row in rows)]:
-                        table[row][label].append(outcome)
+                        table[row][label].append(measures_of(outcome, life))
         for history in sittings.read(args.data) if args.data else ():
             if not args.only or history.dataset in args.only:
                 fitted_weights().update(left_out.get(history.dataset, {}))

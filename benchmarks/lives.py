@@ -22,12 +22,6 @@ class Question:
     before: list[str] = field(default_factory=list)
     stale: list[str] = field(default_factory=list)
 
-    def is_answerable(self, prompt: str) -> bool:
-        return all(_holds_any(prompt, group) for group in self.needs)
-
-    def is_misled(self, prompt: str) -> bool:
-        return not self.is_answerable(prompt) and _holds_any(prompt, self.stale)
-
 
 @dataclass
 class Life:
@@ -62,11 +56,6 @@ def messages_of(said: str, reply: str, calls: list[dict] = ()) -> list:
         result = call["result"] if isinstance(call["result"], str) else json.dumps(call["result"], ensure_ascii=False)
         messages += [AIMessage("", tool_calls=[made]), ToolMessage(result, tool_call_id=made["id"], name=made["name"])]
     return [*messages, ("assistant", reply)]
-
-
-def _holds_any(prompt: str, phrases: list[str]) -> bool:
-    """The memory block quotes text as JSON, and the window does not."""
-    return any(phrase in prompt or json.dumps(phrase, ensure_ascii=False)[1:-1] in prompt for phrase in phrases)
 
 
 def _json(path: Path):

@@ -18,7 +18,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import lives
-from answerable import asker
+from answerable import outcomes_of
 from cached_embedder import CachedEmbedder
 from langchain_core.messages import HumanMessage, SystemMessage
 from langchain_core.runnables import RunnableLambda
@@ -106,7 +106,7 @@ def judging(life, question, prompt):
     lines = [f"Asked: {' / '.join([*question.before, question.question])}"]
     lines += [f"Needed: {evidence(group)}" for group in question.needs]
     lines += [f"Outdated: {evidence(question.stale)}"] if question.stale else []
-    return [SystemMessage(JUDGING), HumanMessage("\n".join([*lines, *(message.text for message in prompt)]))]
+    return [SystemMessage(JUDGING), HumanMessage("\n".join([*lines, prompt]))]
 
 
 def score(life, model, folder):
@@ -115,15 +115,15 @@ def score(life, model, folder):
     with VectorMemory(location, embedder=CachedEmbedder()) as memory:
         life.add_to(memory)
         memory.flush()
-        asked = {"the profile": [asker(memory, {"profile": True})(life, question) for question in life.questions]}
+        asked = {"the profile": list(outcomes_of(memory, life, {"profile": True}))}
     if model.folder:
         post_every_batch(life, model, location)
     with noted_memory(life, model, location) as memory:
-        asked["with notes"] = [asker(memory, {"profile": True})(life, question) for question in life.questions]
+        asked["with notes"] = list(outcomes_of(memory, life, {"profile": True}))
 
-    def judge(question, turn):
-        reply = model.ask(f"{life.user_id}-judging", judging(life, question, turn[0]))
-        return question, re.search("right|outdated|lacking", reply.lower())[0], turn[1]["tokens"]
+    def judge(question, outcome):
+        reply = model.ask(f"{life.user_id}-judging", judging(life, question, outcome.prompt))
+        return question, re.search("right|outdated|lacking", reply.lower())[0], outcome.tokens
 
     with ThreadPoolExecutor(2 * len(life.questions) if model.folder else 4) as pool:
         judged = {label: pool.map(judge, life.questions, turns) for label, turns in asked.items()}

@@ -17,11 +17,10 @@ import conversations
 import lives
 import numpy as np
 import sittings
-from answerable import evidence_of
+from answerable import evidence_of, measures_of, outcomes_of
 from cached_embedder import CACHE, CachedEmbedder
 
 from conversational import VectorMemory
-from conversational.recall.prompt import memory_block
 from conversational.recall.rank import fitted_weights
 
 RULES = {
@@ -54,15 +53,7 @@ def switched_off(rule):
 
 
 def outcomes(memory, life, options):
-    for question in life.questions:
-        ids = {"session_id": f"asking-{life.user_id}", "user_id": life.user_id}
-        for text in question.before:
-            memory.add([("user", text), ("assistant", "Let me see.")], **ids)
-        recall = memory.recall(question.question, **ids, **options)
-        prompt = "\n".join([memory_block(recall), *(message.text for message in recall.history)])
-        yield question.is_answerable(prompt), question.is_misled(prompt)
-        if question.before:
-            memory.forget(**ids)
+    return [measures_of(outcome, life)[:2] for outcome in outcomes_of(memory, life, options)]
 
 
 def junk(memory, life):

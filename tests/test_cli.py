@@ -132,7 +132,7 @@ def test_profile_prints_what_is_known_and_chat_uses_it(cli, db, openai_server):
     printed = cli("profile", "--user", "u", "--memory", db)
     assert "2024-05-24" in printed and "walnuts" in printed and "\x1b" not in printed and "Peru" not in printed
     assert json.loads(cli("profile", "--session", "s", "--memory", db, "--json"))[0]["session_id"] == "s"
-    assert "Nothing" in cli("profile", "--user", "v", "--memory", db)
+    assert "no such user" in cli("profile", "--user", "v", "--memory", db, status=1)
     assert "--user" in cli("profile", "--memory", db, status=2)
     for session, flags in (("one", ["--no-profile"]), ("two", [])):
         cli("chat", "--session", session, "--user", "u", "--model", "tiny", "--memory", db, *flags, input="Hi\n")
@@ -156,3 +156,36 @@ def test_notes_are_counted_first_and_then_shown_in_the_profile(cli, db, openai_s
     cli("chat", "--session", "new", "--model", "tiny", "--notes", "scribe", *common, input="I keep bees.\n")
     _, asked, noted = openai_server.bodies("/chat/completions")
     assert fact["text"] in str(asked) and noted["model"] == "scribe" and "bees" in str(noted)
+
+
+def test_a_customers_request_is_answered_with_the_ids_that_show_gives(cli, db):
+    with SimpleMemory(db) as memory:
+        wrong, gone = (
+            exchange(memory, text, session_id=text[:5], user_id="u").messages[0].id for text in ("Leeds", "Secret")
+        )
+        exchange(memory, "Another's", session_id="x", user_id="v")
+    whose = ["--user", "u", "--memory", db]
+    cli("edit", wrong, "I live in Ghent", *whose, "--embedder", "none"), cli("pin", "plan", "Gold", *whose)
+    shown = cli("show", *whose)
+    assert all(text in shown for text in (wrong, gone, "Ghent", "Gold")) and "Another" not in shown
+    assert wrong in cli("search", "Ghent", *whose, "--embedder", "none")
+    assert cli("forget", "--message", gone, "--yes", *whose, "--embedder", "none") == "1 message forgotten.\n"
+    assert "no such message" in cli("edit", wrong, "x", "--user", "v", "--memory", db, "--embedder", "none", status=1)
+    assert cli("unpin", "plan", *whose) == "Unpinned.\n" and "no such pin" in cli("unpin", "plan", *whose, status=1)
+    with SimpleMemory(db) as memory:
+        assert "Secret" not in str(memory.browse(user_id="u")) and memory.pins(user_id="u") == {}
+
+
+def test_chat_has_commands(cli, db, openai_server):
+    lines = ["/help", "My code is ZQ41", "I keep bees", "/memory", "/forget", "/forget zq41", "/exit", "Never sent"]
+    printed = cli("chat", "--session", "s", "--model", "tiny", "--memory", db, input="\n".join(lines))
+    assert "/forget WORDS" in printed and "ZQ41" in printed and printed.count("2 messages forgotten.") == 2
+    assert len(openai_server.bodies("/chat/completions")) == 2 and SimpleMemory(db).count("s") == 0
+
+
+def test_importing_again_for_a_user_says_that_the_owner_has_changed(cli, db, tmp_path):
+    (tmp_path / "in.json").write_text(json.dumps([{"role": "user", "content": "Hi"}]))
+    command = ["import", "in.json", "--session", "s", "--memory", db, "--embedder", "none"]
+    assert "owner" not in cli(*command) and "1 session that had no owner now has one: u." in cli(
+        *command, "--user", "u"
+    )

@@ -31,7 +31,7 @@ _BEFORE_RESTART = (
 _AFTER_RESTART = (
     "Suggest a Thai dish for tonight.",
     "What was the weather when you looked it up?",
-    "Which city do I live in?",
+    "Where do I live?",
     "What's my name?",
 )
 

@@ -79,5 +79,5 @@ def _spelt_otherwise(text: str, key: str) -> object:
     with suppress(ValueError, OverflowError):
         times = {dateparser.parse(text, languages=["en"], settings=each) for each in settings} - {None}
     if len(times) > 1:
-        raise AmbiguousDateError(f"{key!r} could have its day or its month first. Write it as in 2024-05-24.")
+        raise AmbiguousDateError(f"{key!r} could have its day or its month first. Use ISO 8601, as in 2024-05-24.")
     return next(iter(times), None)
