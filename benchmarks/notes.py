@@ -66,7 +66,7 @@ class Model:
         return path
 
 
-def post_every_batch(life, model, location):
+def post_every_batch(life, model, location, embedder):
     """So that they can be answered side by side. What a batch's call sees depends on no other call."""
 
     def post(messages):
@@ -74,15 +74,15 @@ def post_every_batch(life, model, location):
         return '{"facts": [], "summary": ""}'
 
     copy = shutil.copy(location, location.with_suffix(".copy"))
-    with VectorMemory(copy, embedder=CachedEmbedder(), notes=RunnableLambda(post)) as memory:
+    with VectorMemory(copy, embedder=embedder, notes=RunnableLambda(post)) as memory:
         memory.take_notes()
 
 
-def noted_memory(life, model, location):
+def noted_memory(life, model, location, embedder):
     def ask(messages):
         return model.ask(f"{life.user_id}-{'linking' if messages[0].text == linking.TASK else 'writing'}", messages)
 
-    memory = VectorMemory(location, embedder=CachedEmbedder(), notes=RunnableLambda(ask))
+    memory = VectorMemory(location, embedder=embedder, notes=RunnableLambda(ask))
     memory.take_notes()
     facts = [note for note in memory.notes(user_id=life.user_id, replaced=True) if note.kind == "fact"]
     print(f"{life.user_id}: {len(facts)} facts, {sum(bool(fact.replaced_by) for fact in facts)} replaced")
@@ -109,16 +109,16 @@ def judging(life, question, prompt):
     return [SystemMessage(JUDGING), HumanMessage("\n".join([*lines, prompt]))]
 
 
-def score(life, model, folder):
+def score(life, model, folder, embedder):
     """With and without notes: each question, its verdict and its tokens. The reader is not told which is which."""
     location = folder / f"{life.user_id}.db"
-    with VectorMemory(location, embedder=CachedEmbedder()) as memory:
+    with VectorMemory(location, embedder=embedder) as memory:
         life.add_to(memory)
         memory.flush()
         asked = {"the profile": list(outcomes_of(memory, life, {"profile": True}))}
     if model.folder:
-        post_every_batch(life, model, location)
-    with noted_memory(life, model, location) as memory:
+        post_every_batch(life, model, location, embedder)
+    with noted_memory(life, model, location, embedder) as memory:
         asked["with notes"] = list(outcomes_of(memory, life, {"profile": True}))
 
     def judge(question, outcome):
@@ -138,12 +138,13 @@ def main():
     source.add_argument("--model")
     source.add_argument("--exchange", type=Path)
     parser.add_argument("--base-url")
+    parser.add_argument("--embedder", default="local", choices=["local", "multilingual"])
     args = parser.parse_args()
 
     model = Model(args)
     for life in (life for life in lives.read(args.data) if life.dataset in args.only):
         with tempfile.TemporaryDirectory() as folder:
-            scores = score(life, model, Path(folder))
+            scores = score(life, model, Path(folder), CachedEmbedder(args.embedder))
         for label, verdicts in scores.items():
             words, tokens = [word for _, word, _ in verdicts], sum(tokens for *_, tokens in verdicts) / len(verdicts)
             print(

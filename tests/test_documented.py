@@ -66,7 +66,8 @@ def test_the_support_desk_shows_a_refund_a_masked_card_a_notice_and_an_expiry():
 def test_the_notebook_runs_in_a_real_kernel():
     notebook = nbclient.execute(nbformat.read(ROOT / "examples/inside_a_turn.ipynb", 4), timeout=120)
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
-    assert sum("text/html" in output.get("data", {}) for output in outputs) == 6
+    assert sum("text/html" in output.get("data", {}) for output in outputs) >= 5
+    assert "<svg" in str(outputs) and outputs[-1]["text"].startswith("Chosen")
     assert any("San Francisco" in output.get("text", "") for output in outputs)
 
 

@@ -254,7 +254,7 @@ def test_a_corrupt_file_follows_the_options(db):
 
 
 @pytest.mark.parametrize("suffix", ["db", "jsonl", "sql"])
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_each_released_format_opens_whole(version, suffix, db, request):
     source, location = ROOT / f"tests/fixtures/format-{version}.{suffix}", db
     if source.suffix == ".db":
@@ -269,10 +269,21 @@ def test_each_released_format_opens_whole(version, suffix, db, request):
             memory.load(source)
         assert "Alice" in excerpts(memory.search("What's my name?", user_id="alice"))[0]
         memory.dump(db.with_name("now.jsonl"))
-        assert (
-            db.with_name("now.jsonl").read_bytes().splitlines()[1:]
-            == source.with_suffix(".jsonl").read_bytes().splitlines()[1:]
+        now, then = (
+            path.read_bytes().splitlines()[1:] for path in (db.with_name("now.jsonl"), source.with_suffix(".jsonl"))
         )
+        if version == 2:  # Its notes have gained fields.
+            now, then = ([line for line in lines if b'"kind": "notes"' not in line] for lines in (now, then))
+        assert now == then
+        if version > 1:
+            old, new = (note for note in memory.notes(user_id="bea", replaced=True) if note.kind == "fact")
+            assert ("Leeds" in old.text, old.replaced_by, new.sources[0].session_id) == (True, new.id, "south")
+            assert new.text in memory.recall("Where is home?", session_id="new", user_id="bea", profile=True).text
+            memory.forget(session_id="north")
+            # A call of format 2 read the known notes too, so what it wrote goes with them.
+            assert [note.text for note in memory.notes(user_id="bea") if note.kind == "fact"] == [new.text][
+                : version - 2
+            ]
         assert "500" not in str(memory.search("budget", session_id="forked"))
         exchange(memory, "Still writable", session_id="forked")
 

@@ -111,14 +111,15 @@ def test_work_is_batched_bounded_and_one_user_a_call():
 
 
 def test_a_turn_neither_waits_for_the_model_nor_shows_it():
-    called, release = threading.Event(), threading.Event()
-    _, memory = noted(reply=lambda messages: (called.set(), release.wait(60), take_notes(messages))[2])
+    called, release, ended = threading.Event(), threading.Event(), []
+    _, memory = noted(reply=lambda messages: (called.set(), ended.append(release.wait(120)), take_notes(messages))[2])
     chat, collector = with_memory(react()[1], memory, profile=True), RunCollectorCallbackHandler()
     for number in range(12):
         tokens = chat.stream(
             ask(f"My pet{number} is Rex", user_id="u"), {"callbacks": [collector]}, stream_mode="messages"
         )
         assert "SUMMARY" not in str(list(tokens)) and (number != 9 or called.wait(30))
+    assert not ended and len(collector.traced_runs) == 12
     release.set()
     assert memory.flush() and len(facts(memory)) == 12 and "keep an assistant's notes" not in str(collector.traced_runs)
 

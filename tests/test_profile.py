@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from langchain.agents import create_agent
 
 from conversational import InvalidInputError, SimpleMemory, VectorMemory, load_options, recall_prompt, with_memory
+from conversational.recall.tokens import count_tokens
 from conversational.testing import StandInModel
 
 NOW = datetime.now(UTC)
@@ -274,7 +275,8 @@ def test_a_bad_option_is_refused(options):
 )
 def test_a_statement_is_always_verbatim_and_within_the_budget(texts):
     memory = VectorMemory(embedder=None)
-    tell(memory, *texts)
+    tell(memory, "I am allergic to quince.", *texts)
     recall = memory.recall("Who am I?", session_id="new", user_id="u", profile=150, long_term_messages=0)
-    assert recall.tokens <= 150
-    assert all(hit.excerpt in hit.message.text for hit in recall.profile if hit.reason == "statement")
+    statements = [hit for hit in recall.profile if hit.reason == "statement"]
+    assert count_tokens(recall.text) <= recall.tokens <= 150 and "quince" in recall.text
+    assert all(hit.excerpt in hit.message.text for hit in statements)

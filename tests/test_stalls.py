@@ -49,14 +49,15 @@ def test_recalls_wait_for_a_stalled_embedder_side_by_side_and_say_so(monkeypatch
     monkeypatch.setattr(
         deriver.Deriver, "wait_for", lambda *given, **more: (together.wait(30), wait_for(*given, **more))
     )
-    embedder.before = lambda texts: "code?" in texts or release.wait(60)
+    ended = []
+    embedder.before = lambda texts: "code?" in texts or ended.append(release.wait(120))
     exchange(memory, "My code is 7741")
     age_out(memory)
     with ThreadPoolExecutor(5) as pool:
         recalls = list(pool.map(lambda _: memory.recall("code?", session_id="s", fail_on_recall_error=True), range(5)))
     assert all("7741" in recall.relevant[0].excerpt and "keyword alone" in recall.errors[0] for recall in recalls)
     memory.close()
-    assert not release.is_set()
+    assert not ended  # So `close` has not waited for the embedder either.
     release.set()
 
 

@@ -132,7 +132,7 @@ class NotesInView:
         for place in np.flatnonzero(self._is_fact & ~self._is_current).tolist():
             current, fate = self._current_of(place), self._fates[place]
             scores[current] = max(scores[current], scores[place])
-            is_wanted[place] = looks_back and self._is_related[place] and fate is not None and fate.how == CHANGED
+            is_wanted[place] = looks_back and fate is not None and fate.how == CHANGED
         count = _FOR_A_GENERAL_QUESTION if intent.general > 0.5 else tokens // _LEAST_TOKENS
         for place in best_of(np.where(is_wanted, scores, -np.inf), count).tolist():
             yield [self._hit(member) for member in dict.fromkeys([self._current_of(place), place])]
