@@ -53,7 +53,9 @@ class Table:
     below: str = ""
 
     def text(self) -> str:
-        rows = [[one_line(cell, self.width) for cell in row] for row in self.rows]
+        """It names the columns only if there are too many to tell apart."""
+        head = [self.columns] if len(self.columns) > 2 else []
+        rows = [[one_line(cell, self.width) for cell in row] for row in (*head, *self.rows)]
         widths = [max(len(cell) for cell in column) for column in zip(*rows, strict=True)]
         lines = ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
         return "\n".join([self.title, *lines] if self.title else lines)

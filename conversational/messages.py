@@ -24,6 +24,7 @@ from langchain_core.messages import (
     message_chunk_to_message,
 )
 
+from conversational import openai_items
 from conversational.errors import InvalidInputError
 from conversational.inputs import as_id, storable
 from conversational.metadata import Metadata
@@ -97,7 +98,7 @@ def listed(value: Any) -> list[Any]:
     """Several messages in any form, or one alone, as a list."""
     if hasattr(value, "to_messages"):
         return list(value.to_messages())
-    if isinstance(value, str | BaseMessage | Mapping) or _is_pair(value) or _is_of_an_sdk(value):
+    if isinstance(value, str | BaseMessage | Mapping) or _is_pair(value) or openai_items.is_of_the_sdk(value):
         return [value]
     if not isinstance(value, Iterable):
         raise InvalidInputError(f"messages must be a list, not {type(value).__name__}. {_EXPECTED}")
@@ -105,10 +106,21 @@ def listed(value: Any) -> list[Any]:
 
 
 def as_messages(value: object) -> list[BaseMessage]:
-    converted = []
-    for position, item in enumerate(listed(value), 1):
-        if (message := as_message(_from_sdk(item) if _is_of_an_sdk(item) else item)) is None:
+    converted: list[BaseMessage] = []
+    for position, given in enumerate(listed(value), 1):
+        if (item := openai_items.plain(given)) is openai_items.UNSAID:
+            continue
+        if (message := as_message(item)) is None:
             raise InvalidInputError(f"Item {position} is not a message. {_EXPECTED}")
+        # The Responses API gives each of a reply's parallel calls as an item of its own.
+        if (
+            openai_items.is_call(given)
+            and converted
+            and isinstance(last := converted[-1], AIMessage)
+            and last.tool_calls
+        ):
+            message = last.model_copy(update={"tool_calls": [*last.tool_calls, *getattr(message, "tool_calls", ())]})
+            converted.pop()
         converted.append(message)
     return converted
 
@@ -121,19 +133,6 @@ def as_message(item: Any) -> BaseMessage | None:
     if isinstance(message, ChatMessage) and message.role in ("user", "assistant", "system"):
         return _CLASSES[message.role](**message.model_dump(exclude={"role", "type"}))
     return message
-
-
-def _is_of_an_sdk(value: object) -> bool:
-    return hasattr(value, "model_dump") and hasattr(value, "role") and not isinstance(value, BaseMessage)
-
-
-def _from_sdk(message: Any) -> dict[str, Any]:
-    """A message of OpenAI's Chat Completions or Responses API, with what was said and no more."""
-    fields = message.model_dump(mode="json", exclude_none=True)
-    content = fields.get("content") or fields.get("refusal") or ""
-    if isinstance(content, list):
-        content = "".join(part.get("text") or part.get("refusal") or "" for part in content)
-    return {"role": fields["role"], "content": content, "tool_calls": fields.get("tool_calls")}
 
 
 def _is_pair(value: object) -> bool:

@@ -12,7 +12,7 @@ from helpers import INTRODUCTION, ROOT, age_out, ask, exchange, react
 from langchain_core.messages import convert_to_openai_messages
 from mcp import Client, StdioServerParameters
 from openai.types.chat import ChatCompletionMessage
-from openai.types.responses import ResponseOutputMessage
+from openai.types.responses import ResponseFunctionToolCall, ResponseOutputMessage, ResponseReasoningItem
 
 from conversational import (
     InvalidInputError,
@@ -119,6 +119,7 @@ def test_compare_scores_each_setting_explains_each_miss_and_writes_nothing(lived
         ([], {"a": {}}, "questions"),
         ([{"question": "Hi", "needs": []}], {"a": {}}, "Question 1"),
         ([QUESTIONS[0], {"question": "Hi", "needs": [7]}], {"a": {}}, "Question 2"),
+        ([{"question": "Hi", "needs": ["a"], "stales": ["b"]}], {"a": {}}, "stale"),
         (QUESTIONS, {"profile": True}, "settings"),
         (QUESTIONS, {"a": {"profil": True}}, "profile"),
     ],
@@ -141,6 +142,23 @@ def test_add_takes_the_openai_sdks_messages():
     replayed = memory.recall("Hi", session_id="s").to_openai()
     assert [message["content"] for message in replayed] == ["Weather?", "", "-3", "Cold."]
     assert json.loads(replayed[1]["tool_calls"][0]["function"]["arguments"]) == {"city": "Oslo"}
+
+
+def test_add_takes_a_responses_whole_output():
+    output = [ResponseReasoningItem(id="rs_1", type="reasoning", summary=[])]
+    output += [ResponseFunctionToolCall(type="function_call", call_id=c, name="weather", arguments="{}") for c in "ab"]
+    results = [{"type": "function_call_output", "call_id": name, "output": name.upper()} for name in "ab"]
+    memory = SimpleMemory()
+    memory.add([{"role": "user", "content": "Weather?"}, *output, *results, ("assistant", "Cold.")], session_id="s")
+    replayed = memory.recall("Hi", session_id="s").to_openai()
+    assert [message["content"] for message in replayed] == ["Weather?", "", "A", "B", "Cold."]
+    assert len(replayed[1]["tool_calls"]) == 2
+
+
+def test_natural_mistakes_are_warned_of(lived, caplog):
+    compare(lived, QUESTIONS, {"defaults": {}}, user_id="U")
+    lived.add(lived.recall("What's my name?", session_id="new", user_id="u").to_openai(), session_id="new", user_id="u")
+    assert "has no sessions" in caplog.text and "Pass only new messages" in caplog.text
 
 
 def test_the_plain_loop_remembers_between_runs_in_five_lines(openai_server, tmp_path):

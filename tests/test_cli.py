@@ -170,6 +170,9 @@ def test_a_customers_request_is_answered_with_the_ids_that_show_gives(cli, db):
     assert all(text in shown for text in (wrong, gone, "Ghent", "Gold")) and "Another" not in shown
     assert wrong in cli("search", "Ghent", *whose, "--embedder", "none")
     assert cli("forget", "--message", gone, "--yes", *whose, "--embedder", "none") == "1 message forgotten.\n"
+    assert "no such message" in cli("forget", "--message", gone, "--yes", *whose, "--embedder", "none", status=1)
+    assert "one id" in cli("forget", "--message", wrong, "--message", gone, "--yes", *whose, status=2)
+    assert "has passed" in cli("pin", "old", "x", "--until", "2020-01-01", *whose, status=2)
     assert "no such message" in cli("edit", wrong, "x", "--user", "v", "--memory", db, "--embedder", "none", status=1)
     assert cli("unpin", "plan", *whose) == "Unpinned.\n" and "no such pin" in cli("unpin", "plan", *whose, status=1)
     with SimpleMemory(db) as memory:
@@ -177,9 +180,21 @@ def test_a_customers_request_is_answered_with_the_ids_that_show_gives(cli, db):
 
 
 def test_chat_has_commands(cli, db, openai_server):
-    lines = ["/help", "My code is ZQ41", "I keep bees", "/memory", "/forget", "/forget zq41", "/exit", "Never sent"]
+    lines = [
+        "/help",
+        "My code is ZQ41",
+        "I keep bees",
+        "/memory",
+        "/forget",
+        "/forgte",
+        "/forget my password",
+        "/forget zq41",
+        "/exit",
+        "Never sent",
+    ]
     printed = cli("chat", "--session", "s", "--model", "tiny", "--memory", db, input="\n".join(lines))
     assert "/forget WORDS" in printed and "ZQ41" in printed and printed.count("2 messages forgotten.") == 2
+    assert "no such command" in printed and "No stored message has" in printed
     assert len(openai_server.bodies("/chat/completions")) == 2 and SimpleMemory(db).count("s") == 0
 
 

@@ -247,8 +247,10 @@ def test_geminis_prompts_are_put_in_order_in_any_language():
         activity("Prompt : Et après ?", "2024-05-03T10:05:00Z", "<ul><li>a</li><li>b</li></ul>"),
         activity("Prompt : Salut", "2024-05-03T10:00:00Z", "<p>Bonjour</p>"),
     ]
-    load(memory := SimpleMemory(), entries)
-    assert texts(memory.history("gemini-2024-05-03")) == ["Salut", "Bonjour", "Et après ?", "a\nb"]
+    load(memory := SimpleMemory(), entries, user_id="u")
+    assert load(memory, entries[:1], user_id="another who asked that day") == 2
+    [session] = memory.sessions("u")
+    assert texts(memory.history(session.session_id)) == ["Salut", "Bonjour", "Et après ?", "a\nb"]
 
 
 def test_claude_codes_calls_become_actions(memory):
@@ -284,12 +286,13 @@ def test_claude_codes_calls_become_actions(memory):
         json.dumps([CLAUDE[1]]),
         "[1, 2]",
         "<html></html>",
+        "role,content\nuser,Hi",
     ],
 )
 def test_any_other_file_is_told_which_formats_are_read(text):
     with pytest.raises(InvalidInputError, match="LibreChat") as error:
         SimpleMemory().load(io.StringIO(text), session_id="s")
-    assert "damaged" not in str(error.value)
+    assert "damaged" not in str(error.value) and "not valid" not in str(error.value)
 
 
 def test_a_conversation_may_have_a_kind_of_its_own():

@@ -32,9 +32,11 @@ def test_an_earlier_formats_vectors_are_not_paid_for_again(db, embedded, version
     file.close()
     for _ in range(2):
         with VectorMemory(db) as memory:
-            hit = memory.search("Which city is home?", user_id="alice", min_similarity=0)[0]
+            hits = memory.search("Which city is home?", user_id="alice", min_similarity=0)
+            hit = next(hit for hit in hits if hit.message.type == "human")
             assert "San Francisco" in hit.excerpt and hit.cosine > 0.2 and memory.flush()
-    assert has_vectors and len([text for text in embedded if "San Francisco" in text]) <= most_sentences
+    said = [text for text in embedded if not text.startswith("weather(")]  # No earlier release embedded a call.
+    assert has_vectors and len([text for text in said if "San Francisco" in text]) <= most_sentences
     assert len(set(embedded)) == len(embedded) - 1  # Only the query comes twice.
 
 

@@ -1,6 +1,7 @@
 """What notes cost, how they fail, and what they may change in a prompt. The model is `test_notes`'s stand-in."""
 
 import io
+import json
 import threading
 from datetime import UTC, datetime
 from zoneinfo import ZoneInfo
@@ -13,7 +14,8 @@ from langchain.agents import create_agent
 from langchain_core.caches import InMemoryCache
 from langchain_core.globals import set_llm_cache
 from langchain_core.messages import AIMessage
-from test_notes import facts, noted, prompt_for, take_notes, tell, writings
+from langchain_core.output_parsers import StrOutputParser
+from test_notes import facts, is_linking, noted, prompt_for, take_notes, tell, writings
 
 from conversational import InvalidInputError, SimpleMemory, VectorMemory, with_memory
 from conversational.backends.sqlite import SQLiteBackend
@@ -217,7 +219,11 @@ def test_the_request_has_the_applications_instructions_the_local_date_and_action
         VectorMemory(embedder=None, notes_instructions="Write in Dutch.")
 
 
-@pytest.mark.parametrize("wrap", [lambda model: model, lambda model: model.with_retry()], ids=["plain", "wrapped"])
+@pytest.mark.parametrize(
+    "wrap",
+    [lambda model: model, lambda model: model.with_retry(), lambda model: model | StrOutputParser()],
+    ids=["plain", "wrapped", "chained"],
+)
 def test_no_cache_sees_the_calls(wrap):
     set_llm_cache(cache := InMemoryCache())
     try:
@@ -242,3 +248,92 @@ def test_notes_get_vectors_after_a_load_and_a_reindex(db):
                 )
                 > 0.9
             )
+
+
+@pytest.mark.parametrize("restored", [0, 1, 2])
+@pytest.mark.parametrize("erased", [0, 1, 2])
+def test_erasure_reaches_notes_that_were_restored_from_a_dump(restored, erased):
+    _, memory = noted()
+    said = ["Leeds", "lupus", "Rex"]
+    ids = [tell(memory, f"My thing{n} is {word}", 5, "s").messages[0].id for n, word in enumerate(said)]
+    memory.flush(), memory.dump(file := io.StringIO())
+    plain = VectorMemory(embedder=None)
+    plain.load(io.StringIO(file.getvalue())), plain.forget(session_id="s", message_id=ids[restored])
+    assert plain.load(io.StringIO(file.getvalue())) == 1 and len(facts(plain)) == 3
+    plain.forget(session_id="s", message_id=ids[erased])
+    assert said[erased] not in str(plain._log.read_notes("s"))
+
+
+def test_a_credential_that_another_session_repeats_is_not_sent():
+    model, memory = noted()
+    tell(memory, "My wifi password is trout9lake", 5)
+    exchange(memory, "What do I type on the TV?", "Type trout9lake there.", user_id="u")
+    assert memory.flush() and "Type [secret] there" in str(model.prompts) and "trout9lake" not in str(model.prompts)
+
+
+@pytest.mark.parametrize(
+    ("said", "fact", "rest"),
+    [
+        ("I am allergic to peanuts and shellfish.", "Allergic to peanuts", "shellfish"),
+        ("I live in Leeds with my wife Maria.", "Lives in Leeds", "Maria"),
+        ("I work as a nurse and I have two sons.", "Works as a nurse", "two sons"),
+    ],
+)
+def test_a_fact_that_says_less_does_not_take_a_quotations_place(said, fact, rest):
+    _, memory = noted(reply=lambda messages: json.dumps({"facts": [fact]}))
+    tell(memory, said, 5), tell(memory, "How do I fold a sheet?", 2)
+    assert memory.flush() and facts(memory) == [fact] and rest in prompt_for(memory, "Suggest a dinner")
+
+
+def test_a_sitting_that_always_breaks_the_server_stops_no_others(caplog):
+    class ServerError(Exception):
+        status_code = 500
+
+    def answer(messages):
+        if "Grim" in messages[-1].text:
+            raise ServerError
+        return take_notes(messages)
+
+    _, memory = noted(reply=answer)
+    tell(memory, "My story is Grim", 9), tell(memory, "My pet is Rex", 8)
+    assert any(memory.flush() for _ in range(10)) and facts(memory) == ["pet: Rex"] and "set aside" in caplog.text
+
+
+def test_what_was_never_true_stays_so_when_it_is_noted_again():
+    _, memory = noted()
+    first = tell(memory, "My home is Leeds", 30)
+    tell(memory, "My home is actually Bristol", 20), tell(memory, "My home is York", 10), memory.flush()
+    memory.edit(first.messages[1].id, "Fine.", session_id="u30")
+    assert memory.flush() and "Leeds" not in prompt_for(memory, "Where was my home before?")
+
+
+def test_a_long_linking_and_a_turn_of_many_replies_are_split():
+    def answer(messages):
+        if messages[-1].text.count("\n") >= (4 if is_linking(messages) else 12):
+            raise ValueError("context length exceeded")
+        return take_notes(messages)
+
+    _, memory = noted(reply=answer)
+    for day, text in enumerate(
+        ["home is York", "pet is Tom", "car is red", "home is Leeds", "pet is Rex", "car is blue"]
+    ):
+        tell(memory, f"My {text}", day + 1)
+    memory.add(["My job is baker", *[("assistant", f"Step {n}") for n in range(20)]], session_id="s", user_id="u")
+    assert memory.flush() and sorted(facts(memory)) == ["car: red", "home: York", "job: baker", "pet: Tom"]
+
+
+def test_an_imported_history_is_not_noted_unasked():
+    old = SimpleMemory()
+    for day in range(100, 30, -1):
+        tell(old, f"My thing{day} is here", day, "old")
+    old.dump(file := io.StringIO())
+    model, memory = noted()
+    exchange(memory, "Hello", session_id="live", user_id="u"), memory.load(io.StringIO(file.getvalue()))
+    exchange(memory, "Hello again", session_id="old", user_id="u")
+    assert memory.flush() and len(writings(model)) == 2
+
+
+def test_a_fact_that_no_message_resembles_and_that_cites_none_is_dropped(caplog):
+    _, memory = noted(reply=lambda messages: '{"facts": [{"text": "Is vegan", "always": true}]}')
+    tell(memory, "What time is it?", 5)
+    assert memory.flush() and facts(memory) == [] and "no source" in caplog.text

@@ -1,6 +1,7 @@
 """The commands."""
 
 import sys
+import time
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any
@@ -24,6 +25,8 @@ from conversational.cli.shared import (
 )
 from conversational.display import counted, printable
 from conversational.errors import ConversationalError, InvalidInputError
+
+_NO_SUCH_MESSAGE = "There is no such message. `conversational show` lists their ids."
 
 app = typer.Typer(
     help="Short- and long-term memory for any LangGraph agent.",
@@ -224,7 +227,7 @@ def edit(
         names = [session] if session else [found.session_id for found in opened.sessions(user)]
         having = [name for name in names if opened._log.find(name, [message])]
         if not having:
-            raise ConversationalError("There is no such message. `conversational show` lists their ids.")
+            raise ConversationalError(_NO_SUCH_MESSAGE)
         if len(having) > 1:
             raise InvalidInputError("Several of this user's sessions have a message of that id. Pass --session.")
         opened.edit(message, text, session_id=having[0], user_id=user)
@@ -241,7 +244,11 @@ def pin(
     memory: Location = None,
 ) -> None:
     """Give every turn of a session, or of a user, a fact. The same key replaces its fact."""
+    from conversational.inputs import as_timestamp
+
     require_scope(session, user)
+    if until is not None and as_timestamp(until, "--until") <= time.time():
+        raise InvalidInputError("--until has passed; a date means the start of that day. Give a later one.")
     with open_memory(memory, "none") as opened:
         try:
             require_known(opened, session, user)
@@ -257,7 +264,9 @@ def unpin(key: str, session: Session = None, user: User = None, memory: Location
     require_scope(session, user)
     with open_memory(memory, "none") as opened:
         if not opened.unpin(key, session_id=session, user_id=user):
-            raise ConversationalError("There is no such pin under this id. `conversational show` lists the pins.")
+            raise ConversationalError(
+                "There is no such pin here. `conversational show` lists them; a session's pin needs its --session."
+            )
     print("Unpinned.")
 
 
@@ -266,7 +275,9 @@ def forget(
     session: Session = None,
     user: User = None,
     turn: Annotated[str | None, typer.Option(metavar="ID", help="One turn; `show --json` gives its id.")] = None,
-    message: Annotated[str | None, typer.Option(metavar="ID", help="One message; `show` gives its id.")] = None,
+    messages: Annotated[
+        list[str] | None, typer.Option("--message", metavar="ID", help="One message; `show` gives its id.")
+    ] = None,
     before: Annotated[str | None, typer.Option(metavar="DATE", help="Only what is older, as in 2025-01-31.")] = None,
     all_sessions: Annotated[bool, typer.Option("--all-sessions", help="Allow --before by itself.")] = False,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")] = False,
@@ -278,6 +289,9 @@ def forget(
     """Erase what matches all the given filters, for good."""
     from conversational.memory.erasure import Filter
 
+    if messages and len(messages) > 1:
+        raise InvalidInputError("--message takes one id. Run the command once for each; nothing was erased.")
+    message = messages[0] if messages else None
     filters: dict[str, Any] = given(session_id=session, user_id=user, turn_id=turn, before=before, message_id=message)
     if message is not None:
         require_scope(session, user)
@@ -285,6 +299,8 @@ def forget(
         raise InvalidInputError("Say what to forget: --session, --user or --turn, or --before with --all-sessions.")
     target = Filter.parse(**filters, all_sessions=all_sessions)
     with open_memory(memory, embedder, index) as opened:
+        if message is not None and not any(selection.records for selection in target.select(opened._log)):
+            raise ConversationalError(_NO_SUCH_MESSAGE)
         if not yes:
             selected = target.select(opened._log)
             count = sum(len(selection.records) for selection in selected)

@@ -13,7 +13,7 @@ from langchain_core.language_models import BaseChatModel
 
 from conversational.display import counted, printable
 from conversational.embedders.openai import api_key
-from conversational.errors import ConversationalError, InvalidInputError
+from conversational.errors import ConversationalError, InvalidInputError, SessionOwnerError
 from conversational.graph.wrap.graph import MemoryGraph, with_memory
 from conversational.memory.memory import Memory
 from conversational.memory.mentions import forget_mentions
@@ -59,7 +59,12 @@ def model_errors() -> Iterator[None]:
 def run_chat(model: BaseChatModel, memory: Memory, session_id: str, user_id: str | None, *, profile: bool) -> None:
     chat, interactive = with_memory(model, memory, profile=profile), sys.stdin.isatty()
     ids: dict[str, Any] = {"session_id": session_id, "user_id": user_id}
-    memory.recall("hello", **ids)  # Checks the ids, and loads the embedder, up front.
+    try:
+        memory.recall("hello", **ids)  # Checks the ids, and loads the embedder, up front.
+    except SessionOwnerError:
+        raise SessionOwnerError(
+            "This session belongs to a user. Name them with --user, or use a new --session."
+        ) from None
     if interactive:
         with suppress(ImportError):
             import readline  # noqa: F401  Gives input() line editing.
@@ -74,18 +79,20 @@ def run_chat(model: BaseChatModel, memory: Memory, session_id: str, user_id: str
             recalled = _NO_RECALL
         elif command.lower() == "/help":
             print(_HELP)
+        elif command[:1] == "/" and command[1:].isalpha() and not words:
+            print("There is no such command. /help lists them.")
         elif line:
             recalled = str(chat.recall(line, **ids))
             _take_turn(chat, line, ids, interactive=interactive)
 
 
 def _forget(memory: Memory, words: str, session_id: str, user_id: str | None) -> str:
-    scope = {"user_id": user_id} if user_id else {"session_id": session_id}
+    scope: dict[str, Any] = {"user_id": user_id} if user_id else {"session_id": session_id}
     try:
         count = len(forget_mentions(memory, words, **scope)) if words else memory.undo(session_id)
     except InvalidInputError as error:
         return f"Nothing was erased: {error}"
-    return f"{counted(count, 'message')} forgotten."
+    return f"{counted(count, 'message')} forgotten." if count or not words else "No stored message has these words."
 
 
 def _take_turn(chat: MemoryGraph, line: str, ids: dict[str, Any], *, interactive: bool) -> None:

@@ -45,7 +45,11 @@ def serve(memory: Memory, user_id: str, *, allow_forget: bool) -> None:
         """Erase, for good, the messages that have a distinctive word or phrase. Use it only if the user asks you to."""
         with _as_tool_errors():
             erased = forget_mentions(memory, query, user_id=user_id)
-        return f"Erased {counted(len(erased), 'message')}." if erased else "No stored message matches."
+        return (
+            f"Erased {counted(len(erased), 'message')}."
+            if erased
+            else "No stored message has these words. Use recall to find how it was put."
+        )
 
     if allow_forget:
         server.tool(annotations=ToolAnnotations(destructive_hint=True, open_world_hint=False), structured_output=False)(

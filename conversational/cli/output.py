@@ -63,7 +63,10 @@ def transcript(records: Sequence[Record], pins: Sequence[Pin], as_json: bool, *,
         return _json(
             [{**{name: getattr(r, name) for name in fields}, "at": at, "content": text} for r, at, text in timed]
         )
-    rows = [[pin.session_id or "", pin.key, "", "pinned", pin.text] for pin in pins]
+    rows = [
+        [pin.session_id or "", pin.key, f"until {pin.until:%Y-%m-%d}" if pin.until else "", "pinned", pin.text]
+        for pin in pins
+    ]
     for record, at, text in timed:
         speaker = f"{record.role} {record.name or ''}".strip()
         rows.append([record.session_id, record.id, f"{at:%Y-%m-%d %H:%M}", speaker, text])

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import json
+import logging
 import time
 from collections.abc import Iterable, Mapping, Sequence
+from difflib import get_close_matches
 from typing import Any, NamedTuple
 from uuid import uuid4
 
@@ -17,6 +19,8 @@ from conversational.memory.progress import Progress, reporting
 from conversational.messages import text_of
 from conversational.options import Options
 from conversational.records import Recall
+
+logger = logging.getLogger("conversational")
 
 _EXAMPLE = "{'question': 'Where do I live?', 'needs': ['Leeds']}"
 
@@ -54,6 +58,8 @@ def compare(
     session, user = optional_id(session_id, "session_id"), optional_id(user_id, "user_id")
     if session is None and user is None:
         raise InvalidInputError("Say who asks: pass user_id, or session_id.")
+    if session is None and memory._engine and not memory.sessions(user):
+        logger.warning("compare was given a user_id that has no sessions. memory.sessions() lists those that exist.")
     asked, chosen, session = _questions(questions), _settings(settings), session or f"compare-{uuid4().hex}"
 
     def recall(question: _Question, options: Options, **more: Any) -> Recall:
@@ -97,6 +103,12 @@ def _questions(given: object) -> list[_Question]:
         raise InvalidInputError(f"questions must be a list of dicts, such as [{_EXAMPLE}].")
     questions = []
     for number, item in enumerate(items, 1):
+        if (
+            isinstance(item, Mapping)
+            and "stale" not in item
+            and get_close_matches("stale", list(map(str, item)), cutoff=0.85)
+        ):
+            raise InvalidInputError(f"Question {number} has a key that is not read. Did you mean 'stale'?")
         try:
             needs = [item["needs"]] if isinstance(item["needs"], str) else item["needs"]
             question = _Question(item["question"], list(map(_phrases, needs)), _phrases(item.get("stale") or []))

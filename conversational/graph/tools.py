@@ -50,7 +50,7 @@ def _erase_mentions(memory: Memory, words: str) -> str:
         memory.forget(session_id=turn.ids.session_id, turn_id=turn_id)
         turn.report |= {"stored": False, "turn_id": None}
     try:
-        going = forget_mentions(memory, words, **_scope(), **_filters())
+        going = forget_mentions(memory, words, or_meaning=True, **_scope(), **_filters())
     except InvalidInputError as error:
         raise ToolException(f"{NOTHING_ERASED}{error}") from None
     if not going:

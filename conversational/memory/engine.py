@@ -21,6 +21,7 @@ from conversational.memory.searching import Request
 from conversational.memory.shelf import Shelf
 from conversational.messages import readable
 from conversational.recall.query import load_models
+from conversational.recall.secrets import KnownSecrets
 from conversational.recall.tokens import count_tokens
 from conversational.records import Record
 
@@ -64,6 +65,11 @@ class Engine:
             if scope.notes:
                 self.embed_notes_later(scope.notes.unembedded)
             yield scope
+
+    def secrets_of(self, key: ScopeKey) -> KnownSecrets:
+        with self.scopes.open(key) as scope:
+            self._refresh(scope)
+            return KnownSecrets(scope.catalog)
 
     def check(self) -> None:
         """Raise if recall is bound to fail. An embedder or a server that is down now is for each turn to report."""

@@ -38,6 +38,7 @@ from conversational.memory.worker import CLOSE_SECONDS
 from conversational.messages import Annotations, as_messages, readable, to_message, to_record, with_text
 from conversational.metadata import as_metadata
 from conversational.options import Options
+from conversational.recall.prompt import OPENING
 from conversational.records import ACTION, Hit, Note, Notes, Recall, Record, Session, Turn
 from conversational.textfiles import File
 from conversational.transcripts.dump_format import write_dump
@@ -114,6 +115,8 @@ class Memory:
         records = [to_record(message, session, turn_id, when, branch, annotations) for message in as_messages(messages)]
         if not records:
             raise InvalidInputError("messages is empty. Pass at least one message.")
+        if not request and any(record.text.startswith(OPENING) for record in records):
+            logger.warning("add was given a memory block, which it stores as the user's words. Pass only new messages.")
         if redactor := self._policy.redactor:
             records = redactor.records(records, self._log.ends(session, _BEFORE_A_TURN, latest=True), turn.seen)
         self._expire([session])

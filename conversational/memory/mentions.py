@@ -16,15 +16,18 @@ _LEAST_CHARS = 2
 _SURELY_MEANT = 0.6
 
 
-def forget_mentions(memory: Memory, words: str, **scope: Any) -> list[Hit]:
-    """Erase the turns that mention the words, and return their messages. `scope` is as for `browse`."""
+def forget_mentions(memory: Memory, words: str, *, or_meaning: bool = False, **scope: Any) -> list[Hit]:
+    """Erase the turns that mention the words, and return their messages. `scope` is as for `browse`.
+
+    With `or_meaning`, the nearest message serves if none has the words.
+    """
     wanted = " ".join(words.casefold().split())
     if len(wanted) < _LEAST_CHARS:
         raise InvalidInputError(f"give at least {_LEAST_CHARS} characters of what is to be forgotten.")
     messages = memory.browse(**scope, limit=sys.maxsize)
     mention = re.compile(rf"(?<![a-z0-9]){re.escape(wanted)}(?:s|es)?(?![a-z0-9])")
     found = [hit for hit in messages if mention.search(" ".join(hit.excerpt.casefold().split()))]
-    if not found and not isinstance(memory, SimpleMemory):
+    if or_meaning and not found and not isinstance(memory, SimpleMemory):
         found = memory.search(words, **scope, limit=1, min_similarity=_SURELY_MEANT)
     # A reply often repeats its question in other words, so turns go whole.
     turns = {(hit.session_id, hit.turn_id) for hit in found}

@@ -80,8 +80,9 @@ def load(
     """Read the files twice: to check all of them, and to store them. Returns the count, and the sessions with notes."""
     with ExitStack() as closing, reporting("Importing", progress) as report:
         texts = [sources_of(file, closing) for file in files]
-        sources, total, notes = _survey(read_transcripts(texts, warn=True))
+        sources, in_file, notes = _survey(read_transcripts(texts, warn=True))
         owners = _destinations(log, sources, session_id, user_id)
+        total = sum(map(len, in_file.values()))
         entries: Iterable[Entry] = read_transcripts(texts, warn=False)
         if session_id and len(sources) > 1:
             entries, notes = _merged(entries), []
@@ -108,7 +109,9 @@ def load(
             report(total, total)
         if session_id:
             notes = [_moved(entry, session_id) for entry in notes]
-        import_notes(log, policy, [entry for entry in notes if ids.differing.isdisjoint(entry.depends_on)], owners)
+            in_file = {session_id: list(chain.from_iterable(in_file.values()))}
+        unchanged = [entry for entry in notes if ids.differing.isdisjoint(entry.depends_on)]
+        import_notes(log, policy, unchanged, owners, in_file)
     return stored, {entry.session_id for entry in notes if log.keeps_notes}
 
 
@@ -198,11 +201,11 @@ def _without_past(records: list[Record], held: Sequence[Record], limit: int) -> 
     return records
 
 
-def _survey(entries: Iterable[Entry]) -> tuple[dict[str, str | None], int, list[NotesEntry]]:
-    """The files' sessions with their owners, their number of messages, and their notes."""
+def _survey(entries: Iterable[Entry]) -> tuple[dict[str, str | None], dict[str, list[str]], list[NotesEntry]]:
+    """The files' sessions with their owners, each one's message ids, and their notes."""
     notes = []
     sources: dict[str, str | None] = {}
-    total = 0
+    ids: dict[str, list[str]] = {}
     for entry in entries:
         if isinstance(entry, Owner):
             if entry.user_id and sources.get(entry.session_id) not in (None, entry.user_id):
@@ -212,10 +215,11 @@ def _survey(entries: Iterable[Entry]) -> tuple[dict[str, str | None], int, list[
             sources[entry.session_id] = entry.user_id or sources.get(entry.session_id)
         elif entry.session_id is not None:
             sources.setdefault(entry.session_id, None)
-        total += isinstance(entry, Record)
-        if isinstance(entry, NotesEntry):
+        if isinstance(entry, Record):
+            ids.setdefault(entry.session_id, []).append(entry.id)
+        elif isinstance(entry, NotesEntry):
             notes.append(entry)
-    return sources, total, notes
+    return sources, ids, notes
 
 
 def _destinations(

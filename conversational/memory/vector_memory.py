@@ -93,7 +93,7 @@ class VectorMemory(Memory):
             partial(Engine, log, self._cache_bytes, model, outside, related_cosine, transient, self._policy.redacted)
         )
         if notes is not None:
-            self._note_taker = NoteTaker(log, self._policy, note_model, self._engine.embedding)
+            self._note_taker = NoteTaker(log, self._policy, note_model, self._engine.embedding, self._engine.secrets_of)
 
     def search(
         self,

@@ -24,6 +24,21 @@ _NAMING_NONE = TALK | ASKING_FOR_A_VALUE | AROUND_A_SECRET | URL_WORDS
 _WIFI = re.compile("wi-fi", re.IGNORECASE)
 
 
+class KnownSecrets:
+    """A scope's credentials. It has the tags of the messages that hold one, among which are those of its value."""
+
+    def __init__(self, catalog: Catalog) -> None:
+        seqs, tags = catalog.messages["seq"][catalog.messages["has_secret"]], catalog.tags
+        self._tags = set(tags["tag"][np.isin(tags["seq"], seqs)].tolist()) if len(seqs) else set()
+        self.any = bool(self._tags)
+
+    def has(self, word: str) -> bool:
+        return tag_of(SECRET_TAG, word) in self._tags
+
+    def masked_in(self, text: str) -> str:
+        return masked(text, echoes_in(text, self.has)) if self.any else text
+
+
 class Masker:
     """One query's. A message's analysis says whether it holds a credential, so that no other is scanned."""
 
@@ -43,19 +58,16 @@ class Masker:
             secrets = [Secret(first + secret.start, first + secret.end, secret.kind) for secret in found]
         if before >= 0 and messages["asks_for"][before] and messages["role"][row] == USER:
             secrets += answers_in(text, SECRET_KINDS[messages["asks_for"][before]])
-        if self._known:  # A reply or a tool call may repeat a credential without saying what it is.
-            echoes = echoes_in(text, lambda word: tag_of(SECRET_TAG, word) in self._known, start, end)
+        if self._known.any:  # A reply or a tool call may repeat a credential without saying what it is.
+            echoes = echoes_in(text, self._known.has, start, end)
             secrets += [echo for echo in echoes if not any(echo[:2] == old[:2] for old in secrets)]
         if is_a_match:
             secrets = [secret for secret in secrets if not self._is_asked_for(secret, text)]
         return masked(text, secrets, start, end) if secrets else text[start:end]
 
     @functools.cached_property
-    def _known(self) -> set[int]:
-        """The tags of the messages that hold a credential, among which are those of its value."""
-        messages, tags = self._catalog.messages, self._catalog.tags
-        seqs = messages["seq"][messages["has_secret"]]
-        return set(tags["tag"][np.isin(tags["seq"], seqs)].tolist()) if len(seqs) else set()
+    def _known(self) -> KnownSecrets:
+        return KnownSecrets(self._catalog)
 
     @functools.cached_property
     def _wanted(self) -> tuple[set[str], set[str], bool]:

@@ -38,8 +38,10 @@ def read(lines: list[Fields], warn: Warn) -> Iterator[Fields]:
             if kind_of(block) == "tool_use":
                 calls[block["id"]] = block
             elif kind_of(block) == "tool_result" and (call := calls.pop(block["tool_use_id"], None)):
-                result, has_failed = text_in(block.get("content")), bool(block.get("is_error"))
-                if not (has_failed and result.startswith(_REJECTED)):
+                result, has_failed = _ADDED.sub("", text_in(block.get("content"))), bool(block.get("is_error"))
+                if has_failed and result.startswith(_REJECTED):
+                    warn("a tool call that the user rejected")
+                else:
                     yield {"action": _action(call, result, has_failed), **shared}
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from datetime import date
 from html.parser import HTMLParser
 
 from conversational.clock import at_offset
@@ -23,7 +24,8 @@ def fits(fields: Fields) -> bool:
 
 
 def read(entries: list[Fields], warn: Warn) -> Iterator[Fields]:
-    """An entry that links to no conversation goes in a session for its day."""
+    """An entry that links to no conversation goes in a session for its day, whose id no other person's has."""
+    days: dict[date, str] = {}
     is_in_english = any(_PROMPTED.match(entry["title"]) for entry in entries)
     timed = [(take_time({"time": entry["time"]}) or (0, 0), entry) for entry in reversed(entries)]
     for time, entry in sorted(timed, key=lambda pair: pair[0]):
@@ -34,7 +36,8 @@ def read(entries: list[Fields], warn: Warn) -> Iterator[Fields]:
             continue
         link = _CONVERSATION.search(f"{entry.get('titleurl')} {entry.get('details')}")
         name, prompt = made_up_id("gemini", (time[0], title)), title[opening.end() if opening else 0 :]
-        shared = {"at": at, "session_id": f"gemini-{link[1] if link else at.date()}"}
+        session = link[1] if link else days.setdefault(at.date(), f"{at.date()}-{name[-8:]}")
+        shared = {"at": at, "session_id": f"gemini-{session}"}
         yield {"role": "user", "content": prompt, "id": name, **shared}
         for reply in replies[-1:]:  # Any others were made again.
             yield {"role": "assistant", "content": _Text.of(reply["html"]), "id": f"{name}-reply", **shared}

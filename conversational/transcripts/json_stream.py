@@ -75,6 +75,8 @@ class _Reader:
 
 def json_values(file: TextIO) -> Iterator[tuple[int, Any]]:
     reader = _Reader(file)
+    if reader.peek() not in ("", "[", "{"):
+        raise BadLine(reader.line, "this file is not JSON. If it is an export, make it again as JSON")
     while reader.peek():
         if not reader.take("["):
             yield reader.value()

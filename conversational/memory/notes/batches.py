@@ -40,17 +40,19 @@ class Batch(NamedTuple):
         return self.records[0].session_id
 
     def smaller(self) -> list[Batch]:
-        """Its halves; or one message with less of its text; or nothing, if it can be no smaller."""
-        asked = [place for place, record in enumerate(self.records) if record.role == "user" and place]
-        if asked:
-            cut = min(asked, key=lambda place: abs(2 * place - len(self.records)))
-            first, second = self.records[:cut], self.records[cut:]
-            return [
-                Batch(first, self.context, chars=self.chars),
-                Batch(second, first[-CONTEXT_MESSAGES:], chars=self.chars),
-            ]
-        chars = min(self.chars, max(len(record.text) for record in self.records)) // 2
-        return [Batch(self.records, [], chars=chars)] if chars >= _LEAST_CHARS else []
+        """Its halves; or one turn with less of its text, and then in halves; or nothing, if it can be no smaller."""
+        if asked := [place for place, record in enumerate(self.records) if record.role == "user" and place]:
+            return self._cut(min(asked, key=lambda place: abs(2 * place - len(self.records))))
+        if (chars := min(self.chars, max(len(record.text) for record in self.records)) // 2) >= _LEAST_CHARS:
+            return [Batch(self.records, [], chars=chars)]
+        return self._cut(len(self.records) // 2) if len(self.records) > 2 else []
+
+    def _cut(self, place: int) -> list[Batch]:
+        first, second = self.records[:place], self.records[place:]
+        return [
+            Batch(first, self.context, chars=self.chars),
+            Batch(second, first[-CONTEXT_MESSAGES:], chars=self.chars),
+        ]
 
 
 def unnoted(records: Sequence[Record], covered: Collection[int], latest: float) -> Iterator[Batch]:

@@ -12,7 +12,7 @@ from conversational.display import counted
 from conversational.errors import RateLimitedError, StorageError, describe
 from conversational.memory.notes.batches import Batch
 from conversational.memory.notes.model import OutageError, RefusedError, TooLongError
-from conversational.memory.notes.noting import FACTS_A_LINKING, Noter
+from conversational.memory.notes.noting import Noter
 from conversational.memory.notes.rows import Noted
 from conversational.memory.notes.status import Status
 from conversational.records import Session
@@ -22,11 +22,13 @@ logger = logging.getLogger("conversational")
 # How many calls may go, unasked, to a returning user's messages from before this memory was opened.
 CALLS_FOR_A_RETURNING_USER = 5
 
-_ATTEMPTS = 2
+_FACTS_A_LINKING = 30
+_ATTEMPTS, _ATTEMPTS_IN_OUTAGES = 2, 3
 _BUSY_SECONDS, _FIRST_REST_SECONDS, _LONGEST_REST_SECONDS = 0.2, 15.0, 600.0
 # Another worker's facts are left to it for so long.
 _OTHERS_SECONDS = 60.0
 _LINKING = 0
+_FAILS_ALONE = "It fails on them and not on others."
 
 
 @dataclass
@@ -34,8 +36,9 @@ class Wishes:
     """What callers have asked for. They add to it under the worker's lock."""
 
     sessions: set[str] = field(default_factory=set)
-    # Messages from this `seq` on came through this memory. Those that an erasure has left without notes are `owed`.
-    since: float = math.inf
+    # For each session, the `seq` from which its messages came through this memory.
+    since: dict[str, int] = field(default_factory=dict)
+    # The messages that an erasure has left without notes.
     owed: set[int] = field(default_factory=set)
     # The sessions whose last turns are due though their sitting may go on; and those whose old messages all are.
     to_the_end: set[str] = field(default_factory=set)
@@ -56,6 +59,8 @@ class Job:
         # By a batch's first `seq`: how often it has failed, and how many calls had succeeded when it first did.
         self._failures: Counter[int] = Counter()
         self._successes_before: dict[int, int] = {}
+        self._outages: Counter[int] = Counter()
+        self._facts_at_once = _FACTS_A_LINKING
         self._rounds = 0
         self._aside: set[int] = set()
         # The sessions that had no batch left at the last look.
@@ -73,7 +78,7 @@ class Job:
 
     def step(self, wishes: Wishes) -> bool:
         """Make at most one call. False means that nothing is due."""
-        if sum(self._unlinked.values()) >= FACTS_A_LINKING and self._link(wishes):
+        if sum(self._unlinked.values()) >= _FACTS_A_LINKING and self._link(wishes):
             return True
         self._plan = self._plan or deque(self._due(wishes))
         if self._plan:
@@ -92,10 +97,8 @@ class Job:
     def _due(self, wishes: Wishes) -> list[Batch]:
         sessions = self._noter.sessions()
         latest = max((session.updated_at.timestamp() for session in sessions), default=0)
-        looks_back, self._has_looked_back = (
-            wishes.since < math.inf and not self._has_looked_back,
-            wishes.since < math.inf,
-        )
+        looks_back = bool(wishes.since) and not self._has_looked_back
+        self._has_looked_back |= looks_back
         wanted = self._status.unfinished(s for s in sessions if looks_back or s.session_id in wishes.sessions)
         plans = {s: self._noter.plan(s, latest, with_set_aside=wishes.with_set_aside) for s in wanted}
         self._noted = [session for session, plan in plans.items() if not plan]
@@ -105,7 +108,7 @@ class Job:
             for batch in plan
             if not self._aside.issuperset(r.seq for r in batch.records)
         ]
-        batches.sort(key=lambda batch: (batch.records[0].at, batch.first))
+        batches.sort(key=lambda batch: (self._outages[batch.first], batch.records[0].at, batch.first))
         old = [batch for batch in batches if not self._is_asked_for(batch, wishes)]
         if looks_back and len(old) <= CALLS_FOR_A_RETURNING_USER:
             self._allowed.update(record.seq for batch in old for record in batch.records)
@@ -119,19 +122,32 @@ class Job:
             elif self._failures[batch.first] < _ATTEMPTS:
                 due.append(batch)
             elif self._status.successes > self._successes_before[batch.first]:  # So the model works on others.
-                self._set_aside(batch, "It fails on them and not on others.")
+                self._set_aside(batch, _FAILS_ALONE)
         return due
 
     def _is_asked_for(self, batch: Batch, wishes: Wishes) -> bool:
-        if batch.records[-1].seq >= wishes.since or batch.session_id in wishes.unlimited:
+        if (
+            batch.records[-1].seq >= wishes.since.get(batch.session_id, math.inf)
+            or batch.session_id in wishes.unlimited
+        ):
             return True
         return any(record.seq in wishes.owed or record.seq in self._allowed for record in batch.records)
 
     def _attempt(self, batch: Batch, wishes: Wishes) -> None:
         try:
             noted = self._noter.note(batch, with_set_aside=wishes.with_set_aside)
-        except (RateLimitedError, OutageError, StorageError):  # The worker holds back every user.
+        except (RateLimitedError, StorageError):  # The worker holds back every user.
             self._plan.appendleft(batch)
+            raise
+        except OutageError:  # So does it for this; but a server can also break on one request.
+            self._outages[batch.first] += 1
+            others_pass = self._status.successes > self._successes_before.setdefault(
+                batch.first, self._status.successes
+            )
+            if others_pass and self._outages[batch.first] >= _ATTEMPTS_IN_OUTAGES:
+                self._set_aside(batch, _FAILS_ALONE)
+                return
+            self._plan.clear()
             raise
         except Exception as error:  # A model can raise anything.
             self._failed(batch, error)
@@ -160,7 +176,8 @@ class Job:
 
     def _set_aside(self, batch: Batch, reason: str) -> None:
         self._noter.set_aside(batch)
-        self._failures.pop(batch.first, None)
+        for counts in (self._failures, self._outages, self._successes_before):
+            counts.pop(batch.first, None)
         self._aside.update(record.seq for record in batch.records)
         self.has_failed = True
         logger.warning(
@@ -175,12 +192,15 @@ class Job:
         if self._failures[_LINKING] >= _ATTEMPTS:
             return False
         try:
-            linked = self._noter.link(is_due)
+            linked = self._noter.link(is_due, self._facts_at_once)
         except (RateLimitedError, OutageError, StorageError):
             raise
         except (RefusedError, TooLongError) as error:
+            if isinstance(error, TooLongError) and self._facts_at_once > 1:
+                self._facts_at_once //= 2
+                return True
             logger.warning("Some facts were not compared with earlier ones, which stay current. %s", describe(error))
-            linked = self._noter.link(is_due, asks=False)
+            linked = self._noter.link(is_due, self._facts_at_once, asks=False)
         except Exception as error:  # A model can raise anything.
             self._failures[_LINKING] += 1
             self._status.failed(error)

@@ -69,8 +69,12 @@ class Linker:
                 (first, second) if first in new else (second, first),
             )
             # What the earlier one had replaced stays replaced, even if that one is erased.
-            inherited = {name: CHANGED for name in facts[earlier].note.links if how != SAME and own == later}
-            inherited = {name: how for name, how in inherited.items() if all(f.note.id != name for f in facts)}
+            replaced = facts[earlier].note.links if how != SAME and own == later else {}
+            inherited = {
+                name: how if was == SAME else was
+                for name, was in replaced.items()
+                if all(fact.note.id != name for fact in facts)
+            }
             links[facts[own].note.id] = inherited | links.get(facts[own].note.id, {}) | {facts[other].note.id: how}
         return links
 

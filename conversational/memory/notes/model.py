@@ -11,7 +11,7 @@ import json_repair
 from langchain_core.globals import get_llm_cache
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, SystemMessage
-from langchain_core.runnables import Runnable
+from langchain_core.runnables import Runnable, RunnableSerializable
 from langsmith import tracing_context
 
 from conversational.embedders.base import as_rate_limit
@@ -127,10 +127,10 @@ def _prepared(model: Any) -> Any:
         has_none = any(getattr(model, name, 0) is None for name in ("request_timeout", "default_request_timeout"))
         if has_none and _takes_a_timeout(model):
             changes["model_kwargs"] = {"timeout": MODEL_SECONDS, **vars(model)["model_kwargs"]}
-    elif isinstance(model, Runnable):  # As `with_retry` and `with_fallbacks` make them.
+    elif isinstance(model, RunnableSerializable):  # As `with_retry`, `with_fallbacks` and `|` make them.
         fields = vars(model)
-        changes = {name: _prepared(fields[name]) for name in ("bound", "runnable") if name in fields}
-        changes |= {"fallbacks": list(map(_prepared, fields["fallbacks"]))} if "fallbacks" in fields else {}
+        changes = {name: _prepared(fields[name]) for name in ("bound", "runnable", "first", "last") if name in fields}
+        changes |= {name: list(map(_prepared, fields[name])) for name in ("fallbacks", "middle") if name in fields}
     return model.model_copy(update=changes) if changes else model
 
 

@@ -21,20 +21,30 @@ from conversational.memory.notes.erasure import terms_of
 from conversational.memory.notes.linking import Linker
 from conversational.memory.notes.model import MODEL_SECONDS, NoteModel, OutageError
 from conversational.memory.notes.notebook import Notebook
-from conversational.memory.notes.rows import Claim, Noted, Row, SetAside, Tombstone, load_row, ranges_of, write_row
+from conversational.memory.notes.rows import (
+    SAME,
+    Claim,
+    Noted,
+    Row,
+    SetAside,
+    Tombstone,
+    load_row,
+    ranges_of,
+    write_row,
+)
 from conversational.memory.notes.vectors import with_vectors
 from conversational.memory.notes.writing import write_notes
 from conversational.memory.policy import Policy
 from conversational.messages import readable
 from conversational.recall.branches import Lineage
 from conversational.recall.scale import Scale
+from conversational.recall.secrets import KnownSecrets
 from conversational.records import Session
 
 T = TypeVar("T")
 
 # A claim is renewed while the model works. One that lapses was a killed worker's, and another takes it over.
 CLAIM_SECONDS, RENEW_SECONDS = 10.0, 3.0
-FACTS_A_LINKING = 30
 _POLL_SECONDS = 0.1
 
 
@@ -45,6 +55,7 @@ class Tools(NamedTuple):
     policy: Policy
     model: NoteModel
     embedding: Embedding | None
+    secrets_of: Callable[[ScopeKey], KnownSecrets]
     is_stopped: Callable[[], bool]
 
 
@@ -58,6 +69,8 @@ class Noter:
         self._rows: dict[str, tuple[int, dict[str, Row]]] = {}
         self._abandoned: dict[str, list[int]] = {}
         self._times: dict[int, float] = {}
+        # The scope's credentials, as of the latest plan or later.
+        self._secrets: KnownSecrets | None = None
 
     def sessions(self) -> list[Session]:
         """A session that has found an owner since is noted with that user's others."""
@@ -67,7 +80,7 @@ class Noter:
     def plan(self, session: Session, latest: float, *, with_set_aside: bool = False) -> list[Batch]:
         """Oldest first. What another worker has claimed is among them."""
         name, records = session.session_id, list(map(readable, self._log.read(session.session_id)))
-        abandoned = Lineage(records).abandoned()
+        abandoned, self._secrets = Lineage(records).abandoned(), None
         self._abandoned[name] = sorted(abandoned)
         self._times.update((record.seq, record.at) for record in records)
         rows = [row for row in self._rows_of(session).values() if not self._is_open(row, with_set_aside)]
@@ -86,13 +99,14 @@ class Noter:
     def note(self, batch: Batch, *, with_set_aside: bool) -> Noted | None:
         """None if another worker has the batch, or it has changed, so that nothing was kept."""
         shown = [*batch.context, *batch.records]
+        self._secrets = secrets = self._secrets or self._tools.secrets_of(self._key)
         origin = ranges_of(batch.session_id, (record.seq for record in shown))
         claim = Claim(uuid4().hex, batch.session_id, [record.seq for record in batch.records], origin)
         if not self._take(batch, replace(claim, expires=time.time() + CLAIM_SECONDS), with_set_aside):
             return None
         noted = None
         try:
-            write = partial(write_notes, self._tools.model, batch, self._tools.policy.redacted)
+            write = partial(write_notes, self._tools.model, batch, self._tools.policy.redacted, secrets)
             notes = self._call(write, lambda: self._replace(claim, replace(claim, expires=time.time() + CLAIM_SECONDS)))
             if notes is not None:
                 noted = Noted(claim.id, claim.session_id, claim.covers, origin, notes, is_linked=False)
@@ -107,19 +121,22 @@ class Noter:
         seqs = [record.seq for record in batch.records]
         self._take(batch, SetAside(uuid4().hex, batch.session_id, seqs, ranges_of(batch.session_id, seqs)), True)
 
-    def link(self, is_due: Callable[[Noted], bool], *, asks: bool = True) -> list[str]:
-        """Link the facts of some rows, and return those rows' ids. Unless it `asks`, they get no links."""
+    def link(self, is_due: Callable[[Noted], bool], facts_wanted: int, *, asks: bool = True) -> list[str]:
+        """Link about so many facts, of whole rows, and return those rows' ids. Unless it `asks`, they get no links."""
         rows = [row for session in self.sessions() for row in self._rows_of(session).values()]
         due, count = list[Noted](), 0
         for row in rows:
-            if isinstance(row, Noted) and not row.is_linked and is_due(row) and count < FACTS_A_LINKING:
+            if isinstance(row, Noted) and not row.is_linked and is_due(row) and count < facts_wanted:
                 due.append(row)
                 count += len(row.notes)
         if not due:
             return []
         self._learn_times([row for row in rows if isinstance(row, Noted)])
         notebook, ids = Notebook(rows, self._times), {row.id for row in due}
-        facts = [notebook.entries[place] for place, fate in notebook.fates(self._abandoned).items() if fate is None]
+        # A fact that is noted again may have been replaced by one that has itself been replaced since.
+        earliest = min((place for place, entry in enumerate(notebook.entries) if entry.row.id in ids), default=0)
+        fates = notebook.fates(self._abandoned)
+        facts = [notebook.entries[n] for n, fate in fates.items() if not fate or (n > earliest and fate.how != SAME)]
         facts = [entry for entry in facts if entry.note.kind == "fact" and entry.at >= self._tools.policy.oldest()]
         new = [place for place, entry in enumerate(facts) if entry.row.id in ids]
         links = self._call(partial(self._linker.links, facts, new, self._scale()), lambda: True) if new and asks else {}

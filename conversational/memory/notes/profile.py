@@ -18,9 +18,6 @@ from conversational.recall.columns import Mask, best_of
 from conversational.recall.items import analyse
 from conversational.recall.languages import FORMERLY
 from conversational.recall.rank import Asked, Ranking, Reading, rank
-from conversational.recall.sentences import sentences_in
-from conversational.recall.terms import words_of
-from conversational.recall.wording import traits_of
 from conversational.records import FACT, OLD_FACT, STATEMENT, SUMMARY, Hit, Record
 
 _RELATED, _ABOUT_A_WHOLE = 0.5, 0.25
@@ -28,8 +25,6 @@ _MOST_SUMMARIES, _BEST_SUMMARIES, _FOR_A_GENERAL_QUESTION = 12, 2, 8
 _LEAST_TOKENS = 8
 # What a fact's score gains from that of the messages that it was made from.
 _FROM_SOURCES = 0.5
-# Facts stand for a sentence if they have more than this share of its terms; or for one that always holds, than this.
-_STANDS_FOR, _STANDS_FOR_SAFELY = 0.3, 0.5
 
 
 class NoteCatalog:
@@ -91,7 +86,7 @@ class NotesInView:
         return cls(scope.notes, excluded, of_messages, asked) if scope.notes.notebook.entries else None
 
     def standing_for(self, statement: Hit) -> list[Hit] | None:
-        """The current facts that may be shown in a statement's place, or None if it must stay."""
+        """The current facts that may be shown in a statement's place, or None unless notes have all its terms."""
         if statement.reason != STATEMENT or statement.message.type != "human":
             return None
         terms = terms_of(statement.excerpt)
@@ -104,7 +99,7 @@ class NotesInView:
             place: terms & terms_of(self._entries[place].note.text) for place in self._citing.get(statement._seq, ())
         }
         places, noted = [place for place, own in shared.items() if own], set[int]().union(*shared.values())
-        if not places or not all(_is_covered(sentence, noted) for sentence in sentences_in(statement.excerpt)):
+        if not places or noted != terms:
             return None
         return [self._hit(place) for place in dict.fromkeys(map(self._current_of, places))]
 
@@ -179,8 +174,3 @@ class NotesInView:
             _sources=[(entry.row.session_id, seq) for seq in entry.note.sources],
             _score=float(self._score[place]),
         )
-
-
-def _is_covered(sentence: str, noted: set[int]) -> bool:
-    terms, always = terms_of(sentence), traits_of(sentence, words_of(sentence)).always > 0
-    return not terms or len(terms & noted) > (_STANDS_FOR_SAFELY if always else _STANDS_FOR) * len(terms)

@@ -37,7 +37,7 @@ class Status:
         self._failures += 1
         if self._failures >= _UNEXPLAINED_FAILURES:
             raise OutageError(describe(error))
-        logger.warning("Notes were not taken, and will be tried again. %s", describe(error))
+        report_failure(error)
 
     def unfinished(self, sessions: Iterable[Session]) -> list[Session]:
         unknown = {f"noted:{digest(s.session_id)}": s for s in sessions if s.messages and not self._is_done(s)}
@@ -62,6 +62,10 @@ class Status:
 
     def _is_done(self, session: Session) -> bool:
         return self._done.get(session.session_id) == _state(session)
+
+
+def report_failure(error: Exception) -> None:
+    logger.warning("Notes were not taken, and will be tried again. %s", describe(error))
 
 
 def _state(session: Session) -> str:

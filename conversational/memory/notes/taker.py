@@ -2,29 +2,26 @@
 
 from __future__ import annotations
 
-import logging
 import math
 import time
 from collections import OrderedDict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from conversational.backends.store import Store
 from conversational.clock import SITTING_GAP_SECONDS
 from conversational.concurrency import ForkAware
-from conversational.errors import describe
 from conversational.memory.embedding.embedding import Embedding
 from conversational.memory.keys import ScopeKey
 from conversational.memory.notes.job import Job, Wishes
 from conversational.memory.notes.model import NoteModel
 from conversational.memory.notes.noting import Noter, Tools
-from conversational.memory.notes.status import Status
+from conversational.memory.notes.status import Status, report_failure
 from conversational.memory.policy import Policy
 from conversational.memory.progress import Progress
 from conversational.memory.worker import CLOSE_SECONDS, Worker
+from conversational.recall.secrets import KnownSecrets
 from conversational.records import Record, Session
-
-logger = logging.getLogger("conversational")
 
 # How many calls a `flush` may spend on messages that did not come through this memory. More takes `take_notes`.
 CALLS_FOR_A_FLUSH = 50
@@ -52,9 +49,16 @@ class _Entry:
 class NoteTaker(ForkAware):
     """Users take turns, a call at a time. What is left to do is always read from the log, so a kill loses none."""
 
-    def __init__(self, log: Store, policy: Policy, model: NoteModel, embedding: Embedding | None) -> None:
-        self._log, self._worker = log, Worker("notes", self._step, self._report, threads=_CALLS_AT_ONCE)
-        self._tools = Tools(log, policy, model, embedding, lambda: self._worker.stopped)
+    def __init__(
+        self,
+        log: Store,
+        policy: Policy,
+        model: NoteModel,
+        embedding: Embedding | None,
+        secrets_of: Callable[[ScopeKey], KnownSecrets],
+    ) -> None:
+        self._log, self._worker = log, Worker("notes", self._step, report_failure, threads=_CALLS_AT_ONCE)
+        self._tools = Tools(log, policy, model, embedding, secrets_of, lambda: self._worker.stopped)
         self._status = Status(log, self._worker)
         super().__init__()
 
@@ -66,7 +70,7 @@ class NoteTaker(ForkAware):
         session_id = records[0].session_id
         with self._worker.changed:
             entry = self._entry(ScopeKey.widest(session_id, user_id))
-            entry.wishes.since = min(entry.wishes.since, records[0].seq)
+            entry.wishes.since.setdefault(session_id, records[0].seq)
             entry.wishes.sessions.add(session_id)
             entry.turns_missing -= sum(record.role == "user" for record in records)
             is_live = time.time() - records[0].at < SITTING_GAP_SECONDS and session_id == entry.session_id
@@ -186,9 +190,6 @@ class NoteTaker(ForkAware):
         else:
             entry.due_at = entry.job.due_at
             entry.turns_missing = min((batch.turns_missing for batch in entry.job.waiting), default=1)
-
-    def _report(self, error: Exception) -> None:
-        logger.warning("Notes were not taken, and will be tried again. %s", describe(error))
 
 
 def calls_for(needed: Needed) -> int:

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from conversational.backends.store import Store
-from conversational.memory.notes.rows import Noted, Tombstone, Trimmed, read_rows, row_of, write_row
+from conversational.memory.notes.rows import Noted, Tombstone, Trimmed, ranges_of, read_rows, row_of, write_row
 from conversational.memory.policy import Policy
 from conversational.records import Session
 from conversational.transcripts.dump_format import NotesEntry
@@ -34,9 +34,16 @@ def export_notes(log: Store, policy: Policy, sessions: Sequence[Session]) -> Ite
                 continue
 
 
-def import_notes(log: Store, policy: Policy, entries: Sequence[NotesEntry], owners: Mapping[str, str | None]) -> None:
-    """`owners` has each destination session. A row is left out if its messages are missing, or noted already.
+def import_notes(
+    log: Store,
+    policy: Policy,
+    entries: Sequence[NotesEntry],
+    owners: Mapping[str, str | None],
+    in_file: Mapping[str, Sequence[str]],
+) -> None:
+    """`owners` has each destination session, and `in_file` the ids of its messages in the file's order.
 
+    A row is left out if its messages are missing, or noted already.
     Pass only rows whose sessions have just been imported as the file has them: an edit must not be undone by a note.
     """
     if entries and not log.keeps_notes:
@@ -48,9 +55,13 @@ def import_notes(log: Store, policy: Policy, entries: Sequence[NotesEntry], owne
             names = {name for entry in own for name in entry.depends_on if name in owners and owners[name] == owner}
             seqs = {name: {record.id: record.seq for record in log.read(name)} for name in names}
             covered = {seq for name in names for row in read_rows(log, name) for seq in row.covers}
+            places = {name: {message: place for place, message in enumerate(in_file.get(name, ()))} for name in names}
             for entry in own:
                 try:
                     row = row_of(entry.session_id, entry.id, _translated(entry.fields, entry.session_id, seqs))
+                    for name, ranges in entry.depends_on.items():  # A message that is restored has another place here.
+                        spans = (in_file[name][places[name][first] : places[name][last] + 1] for first, last in ranges)
+                        row.depends_on |= ranges_of(name, (seqs[name][message] for span in spans for message in span))
                 except (LookupError, TypeError):
                     continue
                 for note in row.notes if isinstance(row, Noted) else ():

@@ -16,6 +16,7 @@ from conversational.memory.notes.model import NonsenseError, NoteModel, object_s
 from conversational.memory.notes.rows import StoredNote
 from conversational.messages import annotations_of
 from conversational.recall.prompt import quoted
+from conversational.recall.secrets import KnownSecrets
 from conversational.records import ACTION, Record
 from conversational.redaction import Redactor
 
@@ -47,8 +48,10 @@ _FACT = object_schema(
 _SCHEMA = object_schema("notes", facts={"type": "array", "items": _FACT}, summary={"type": "string"})
 
 
-def write_notes(model: NoteModel, batch: Batch, redact: Callable[[str], str]) -> list[StoredNote]:
-    reply = model.ask(TASK, _request(batch, redact), _SCHEMA)
+def write_notes(
+    model: NoteModel, batch: Batch, redact: Callable[[str], str], secrets: KnownSecrets
+) -> list[StoredNote]:
+    reply = model.ask(TASK, _request(batch, redact, secrets), _SCHEMA)
     given, summary = reply.get("facts") or [], reply.get("summary") or ""
     if not isinstance(given, list) or not isinstance(summary, str) or reply.keys().isdisjoint(("facts", "summary")):
         raise NonsenseError
@@ -64,13 +67,13 @@ def write_notes(model: NoteModel, batch: Batch, redact: Callable[[str], str]) ->
     return notes
 
 
-def _request(batch: Batch, redact: Callable[[str], str]) -> str:
+def _request(batch: Batch, redact: Callable[[str], str], secrets: KnownSecrets) -> str:
     """No credential is in it, whatever `redact` is."""
     records = [
         record._replace(text=redact(_ends(record.text, 20_000)), extra="")
         for record in (*batch.context, *batch.records)
     ]
-    texts = [record.text for record in Redactor(None).records(records)]
+    texts = [secrets.masked_in(record.text) for record in Redactor(None).records(records)]
     lines = ["Just before, for context only:"] if batch.context else []
     for record, text in zip(batch.context, texts, strict=False):
         lines.append(f"- {_who(record)}: {quoted(_ends(text, CONTEXT_CHARS))}")
@@ -98,8 +101,9 @@ def _fact(item: Any, records: list[Record]) -> StoredNote | None:
         return None
     cited = fields.get("sources", fields.get("source"))
     if cited is None:
-        terms, said = terms_of(text), [record for record in records if record.role in ("user", ACTION)]
-        sources = sorted(said, key=lambda record: -len(terms & terms_of(record.text[:6000])))[:1]
+        terms = terms_of(text)
+        shared = {r: len(terms & terms_of(r.text[:6000])) for r in records if r.role in ("user", ACTION)}
+        sources = sorted(filter(shared.get, shared), key=lambda record: -shared[record])[:1]
     else:
         numbers = {str(number).strip() for number in (cited if isinstance(cited, list) else str(cited).split(","))}
         sources = [record for number, record in enumerate(records, 1) if str(number) in numbers]
