@@ -126,7 +126,8 @@ class Embedding(ForkAware):
     def check_language(self, text: str) -> None:
         space = self.identity.current
         is_for_english = self.embedder.name == "local" or (space is not None and model_of(space) == "local")
-        if is_for_english and not self._has_warned and not is_english(text):
+        can_tell = len(text) > 40 or not text.isascii()  # A few English words can pass for another language's.
+        if is_for_english and can_tell and not self._has_warned and not is_english(text):
             self._has_warned = True
             logger.warning(
                 "A message is not in English, which is all that the default embedder knows, so it is found mostly by "
