@@ -177,3 +177,13 @@ def test_other_real_models_find_what_is_related_and_nothing_else(model, question
         assert memory.search(question, session_id="s")[0].excerpt == "I live in San Francisco."
         for unrelated in (other, "What is the atomic mass of tungsten?", "Who signed the Magna Carta?"):
             assert len(memory.search(unrelated, session_id="s")) == 0, unrelated
+
+
+def test_text_that_does_not_suit_the_default_embedder_is_warned_of_once(memory, caplog):
+    for text, warnings in [
+        ("im losing a war against insects", 0),
+        ("Ich wohne seit drei Jahren mit meiner Frau in Graz.", 1),
+        ("私は京都に住んでいます。", 1),
+    ]:
+        exchange(memory, text)
+        assert memory.flush() and caplog.text.count("embedder='multilingual'") == warnings
