@@ -406,7 +406,7 @@ def test_the_score_that_orders_hits_is_shown(memory):
         exchange(memory, f"My garden has a bed of {'very ' * number}tall roses, number {number}.")
     age_out(memory)
     hits = memory.search("roses in my garden", session_id="s", limit=8)
-    scores = [float(line.split()[0]) for line in str(hits).splitlines()[1:]]
+    scores = [float(line.split()[0]) for line in str(hits).splitlines()[2:]]
     assert scores == sorted(scores, reverse=True) and max(scores) > 1 and "score" in hits._repr_html_()
     [why] = memory.recall(
         "roses in my garden", session_id="s", long_term_messages=1, explain=hits[-1].message.id
