@@ -119,6 +119,7 @@ def test_one_vector_of_the_wrong_size_fails_no_turn(faulty_call, db):
         with VectorMemory(db, embedder=embedder) as memory:
             chat = with_memory(react()[1], memory)
             assert all(chat.invoke(ask(f"The cat sleeps {n}"))["memory_report"]["stored"] for n in range(4))
+            embedder.calls = faulty_call  # If it has not come yet, the fault would be in the search's own query.
             assert memory.search("The cat sleeps", session_id="s")[0].cosine > 0.7
 
 
