@@ -112,16 +112,10 @@ def as_messages(value: object) -> list[BaseMessage]:
             continue
         if (message := as_message(item)) is None:
             raise InvalidInputError(f"Item {position} is not a message. {_EXPECTED}")
-        # The Responses API gives each of a reply's parallel calls as an item of its own.
-        if (
-            openai_items.is_call(given)
-            and converted
-            and isinstance(last := converted[-1], AIMessage)
-            and last.tool_calls
-        ):
-            message = last.model_copy(update={"tool_calls": [*last.tool_calls, *getattr(message, "tool_calls", ())]})
-            converted.pop()
-        converted.append(message)
+        if converted and (joined := openai_items.joined(converted[-1], given, message)):
+            converted[-1] = joined
+        else:
+            converted.append(message)
     return converted
 
 

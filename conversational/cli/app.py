@@ -299,11 +299,11 @@ def forget(
         raise InvalidInputError("Say what to forget: --session, --user or --turn, or --before with --all-sessions.")
     target = Filter.parse(**filters, all_sessions=all_sessions)
     with open_memory(memory, embedder, index) as opened:
-        if message is not None and not any(selection.records for selection in target.select(opened._log)):
+        selected = target.select(opened._log) if message is not None or not yes else []
+        count = sum(len(selection.records) for selection in selected)
+        if message is not None and not count:
             raise ConversationalError(_NO_SUCH_MESSAGE)
         if not yes:
-            selected = target.select(opened._log)
-            count = sum(len(selection.records) for selection in selected)
             pins = "" if turn or before or message else ", with their pins"
             typer.confirm(
                 f"Erase {counted(count, 'message')} in {counted(len(selected), 'session')}{pins}, for good?",

@@ -133,8 +133,10 @@ class VectorMemory(Memory):
         """
         if self._note_taker is None:
             raise InvalidInputError("This memory has no model for notes. Open it with VectorMemory(..., notes=model).")
+        from conversational.memory.notes.taker import calls_for
+
         needed = self._note_taker.needed(filter_id(session_id, "session_id"), filter_id(user_id, "user_id"))
-        calls = sum(sum(sessions.values()) for sessions in needed.values())
+        calls = calls_for(needed)
         if not dry_run:
             with reporting(f"Noting, in {counted(calls, 'call')}", progress) as report:
                 if not self._note_taker.take(needed, report):
