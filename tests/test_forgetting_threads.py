@@ -1,6 +1,7 @@
 """`chat.forget` deletes the threads that hold what it erased, and no others."""
 
 import asyncio
+import copy
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -129,6 +130,21 @@ def test_a_thread_id_that_another_user_has_taken_since_is_left_alone(db):
         saver.delete_thread("t")
         chat.invoke(ask("Hello", user, user_id=user), thread())
     assert chat.forget(user_id="u") == 2 and threads_of(saver) == {"t"}
+
+
+def test_an_in_memory_checkpointer_is_left_as_its_own_delete_thread_leaves_it():
+    def keys_of(saver):
+        return {name: set(table) for name, table in vars(saver).items() if isinstance(table, dict)}
+
+    chat = with_memory(react()[1], SimpleMemory(), checkpointer=(saver := InMemorySaver()))
+    for user in "uvuv":
+        chat.invoke(ask("Hello", user, user_id=user), thread(user))
+    twin = copy.copy(saver)
+    vars(twin).update({name: copy.copy(vars(saver)[name]) for name in keys_of(saver)})
+    twin.delete_thread("u")
+    assert keys_of(saver) != keys_of(twin) and chat.forget(user_id="u") == 4
+    saver.storage.pop("u", None)  # Reading a thread leaves an empty entry.
+    assert keys_of(saver) == keys_of(twin) and threads_of(saver) == {"v"}
 
 
 def test_two_agents_with_a_checkpointer_each(db):

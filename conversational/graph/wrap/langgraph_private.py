@@ -13,6 +13,7 @@ from typing import Any, Protocol, TypeVar
 from langchain_core.runnables import Runnable, RunnableConfig
 from langgraph.channels import LastValue
 from langgraph.checkpoint.base import BaseCheckpointSaver
+from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.config import get_config
 from langgraph.constants import END, START
 from langgraph.errors import GraphInterrupt, ParentCommand
@@ -166,6 +167,28 @@ def thread_ids(saver: Any, after: str, limit: int, wait: Callable[[Coroutine[Any
     if "AsyncPostgresSaver" in kinds and hasattr(saver, "_cursor"):
         return [row["thread_id"] for row in wait(from_postgres())]
     return None
+
+
+def delete_from_memory(saver: Any, thread_id: str) -> bool:
+    """Delete a thread of a plain `InMemorySaver`. False, with nothing done, for any other checkpointer.
+
+    Its `delete_thread` copies the keys of all threads' writes and blobs. So that runs on a copy of the saver in which
+    those two tables are empty, and deals with the others.
+    """
+    names = ("writes", "blobs")
+    if type(saver) is not InMemorySaver or not vars(saver).keys() >= set(names) or "delete_thread" in vars(saver):
+        return False
+    tables = [vars(saver)[name] for name in names]
+    try:
+        found = [(table, key) for table in tables for key in table if key[0] == thread_id]
+    except RuntimeError:  # Another turn has written to a table meanwhile.
+        return False
+    rest = copy.copy(saver)
+    vars(rest).update({name: {} for name in names})
+    rest.delete_thread(thread_id)
+    for table, key in found:
+        table.pop(key, None)
+    return True
 
 
 @dataclass(frozen=True)
