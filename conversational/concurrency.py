@@ -7,6 +7,7 @@ import atexit
 import contextvars
 import functools
 import os
+import queue
 import threading
 import time
 import weakref
@@ -19,6 +20,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 EXIT_SECONDS = 5.0
+_IDLE_SECONDS = 60.0
 
 # Pools and native sessions that a forked child inherited. Finalising one there would wait on threads that do not
 # exist, or close the parent's sockets, so they are kept for good.
@@ -37,6 +39,37 @@ async def in_thread(work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> 
     return await asyncio.wrap_future(_pool(os.getpid()).submit(call))
 
 
+class _Helpers:
+    """Daemon threads, as many as there is work for. One that has finished waits a while for more.
+
+    The standard pool's threads hold up a process's exit. And a new thread for each query costs a turn 2 ms.
+    """
+
+    def __init__(self) -> None:
+        self._jobs: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._idle = threading.Semaphore(0)
+
+    def start(self, job: Callable[[], None]) -> None:
+        if not self._idle.acquire(blocking=False):
+            threading.Thread(target=self._serve, name="conversational", daemon=True).start()
+        self._jobs.put(job)
+
+    def _serve(self) -> None:
+        while True:
+            try:
+                self._jobs.get(timeout=_IDLE_SECONDS)()
+            except queue.Empty:
+                if self._idle.acquire(blocking=False):  # Or else a job has just been promised to it.
+                    return
+            else:
+                self._idle.release()
+
+
+@functools.cache
+def _helpers(pid: int) -> _Helpers:
+    return _Helpers()
+
+
 def in_background(work: Callable[[], T], *, inline: bool = False) -> Future[T]:
     """Start `work` on a thread that never holds up the process's exit; or with `inline`, do it now."""
     outcome: Future[T] = Future()
@@ -50,7 +83,7 @@ def in_background(work: Callable[[], T], *, inline: bool = False) -> Future[T]:
     if inline:
         run()
     else:
-        threading.Thread(target=contextvars.copy_context().run, args=(run,), name="conversational", daemon=True).start()
+        _helpers(os.getpid()).start(functools.partial(contextvars.copy_context().run, run))
     return outcome
 
 

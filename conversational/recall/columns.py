@@ -9,10 +9,14 @@ import numkong
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
+from conversational.concurrency import in_background
+
 Rows = NDArray[np.intp]
 Mask = NDArray[np.bool_]
 Scores = NDArray[Any]
 Vectors = NDArray[np.float32]
+
+_WORTH_TWO_THREADS = 4000
 
 
 class Column:
@@ -83,7 +87,13 @@ def products(vectors: NDArray[Any], directions: ArrayLike) -> Scores:
     if not len(vectors) or not len(asked):
         return np.zeros((len(asked), len(vectors)), np.float32)
     found = np.empty((len(vectors), len(asked)), np.float32)
-    numkong.cdist(vectors, asked, "dot", out=found)
+    if len(vectors) < _WORTH_TWO_THREADS:
+        numkong.cdist(vectors, asked, "dot", out=found)
+    else:
+        half = len(vectors) // 2
+        first = in_background(lambda: numkong.cdist(vectors[:half], asked, "dot", out=found[:half]))
+        numkong.cdist(vectors[half:], asked, "dot", out=found[half:])
+        first.result()
     return np.ascontiguousarray(found.T)
 
 
@@ -97,6 +107,16 @@ def lengths_of(vectors: NDArray[Any]) -> Scores:
 def unit(vectors: NDArray[Any]) -> Vectors:
     wide = vectors.astype(np.float32)
     scaled: Vectors = wide / np.maximum(np.sqrt(np.vecdot(wide, wide)), np.float32(1e-9))[..., None]
+    return scaled
+
+
+def on_the_scale(values: Scores, none: float, related: float, most: float, top: float = 1.0) -> Scores:
+    """Similarities, by two straight lines: `none` maps to 0, `related` to 0.5, and `most` to `top`.
+
+    `np.interp` gives the same, five times slower.
+    """
+    lower, upper = values.clip(none, related), values.clip(related, most)
+    scaled: Scores = (lower - none) / (2 * (related - none)) + (upper - related) * ((top - 0.5) / (most - related))
     return scaled
 
 

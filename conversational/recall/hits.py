@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ import numpy as np
 
 from conversational.recall import episodes
 from conversational.recall.actions import Actions
-from conversational.recall.columns import Mask, Scores, best_of
+from conversational.recall.columns import Mask, Scores, best_of, on_the_scale
 from conversational.recall.items import ASSISTANT, USER, Flag
 from conversational.recall.passages import Span
 from conversational.recall.quotes import NEXT_TO_A_MATCH, Quote
@@ -51,6 +52,11 @@ def too_low(similarity: float) -> str:
     return f"similarity {math.floor(similarity * 100) / 100:.2f} is too low"
 
 
+def _lent(similarity: Scores) -> Scores:
+    """That of a message which comes for another's sake."""
+    return on_the_scale(similarity, 0, _LENDS_FROM, 1, top=0.7)
+
+
 class HitChooser:
     """`hidden` marks the messages that may not come back, and `in_view` those of them that the agent has anyway."""
 
@@ -64,7 +70,7 @@ class HitChooser:
         self._score = np.full(len(hidden), -np.inf, np.float32)
         np.maximum.at(self._score, self._layout.message, ranking.score)
         self._evidence = self._weigh_evidence()
-        self._similarity = np.maximum.reduce(list(self._evidence.values())).round(6)[:-1]
+        self._similarity = functools.reduce(np.maximum, self._evidence.values()).astype(float).round(6)[:-1]
 
     def choose(self, limit: int, least: float, *, resumes: bool) -> Choice:
         """`least` is `min_similarity`. `resumes` says that the query asks to go on from last time."""
@@ -107,7 +113,7 @@ class HitChooser:
         """Each kind of evidence that a message is related, on the one scale."""
         ranking, layout, best = self._ranking, self._layout, self._layout.best_by_message
         meaning = ranking.scale.similarity(best(ranking.meaning.cosine * layout.is_passage))
-        keywords = np.interp(best(ranking.keywords), (0, 0.5, 1), (0, 0.5, 0.85))
+        keywords = on_the_scale(best(ranking.keywords), 0, 0.5, 1, top=0.85)
         # A message shares in a related neighbour's similarity, and stays below it. The reply to a match needs no more
         # than that. Any other must be half related itself, or a match would bring along whatever was said next.
         own = np.maximum(meaning, keywords) * np.append(~self._hidden, False)
@@ -116,7 +122,7 @@ class HitChooser:
             "meaning": meaning,
             "keywords": keywords,
             "one sentence": ranking.scale.similarity(best(ranking.meaning.cosine * (layout.lasting >= 0.5))),
-            NEXT_TO_A_MATCH: np.interp(np.maximum(around, own[layout.previous]), (0, _LENDS_FROM, 1), (0, 0.5, 0.7)),
+            NEXT_TO_A_MATCH: _lent(np.maximum(around, own[layout.previous])),
         }
         if ranking.query.context or ranking.query.subject:
             evidence["meaning in context"] = ranking.scale.similarity(
@@ -129,7 +135,7 @@ class HitChooser:
             )
         if ranking.query.is_personal:
             needed = best(ranking.meaning.needed * (layout.lasting >= 0.5))
-            evidence["topic"] = np.interp(needed, (_NEEDED / 2, _NEEDED, 3 * _NEEDED), (0, 0.5, 0.6))
+            evidence["topic"] = on_the_scale(needed, _NEEDED / 2, _NEEDED, 3 * _NEEDED, top=0.6)
         return evidence
 
     def _best_first(self, scores: Scores, count: int) -> Iterator[int]:
@@ -223,7 +229,7 @@ class HitChooser:
         }
         later: dict[int, Quote] = {}
         for sentence, updates in later_words(self._ranking, list(told)).items():
-            similarity = max(least, float(np.interp(told[sentence].similarity, (0, _LENDS_FROM, 1), (0, 0.5, 0.7))))
+            similarity = max(least, float(_lent(np.array(told[sentence].similarity))))
             for item in updates:
                 quote = self._quote(int(layout.message[item]), item)
                 later[quote.row] = (

@@ -75,8 +75,8 @@ class Judge:
 
     def needed_by(self, request: Vectors) -> Vectors:
         """The direction in which the facts lie that a request depends on: allergies, for a recipe."""
-        need = np.einsum("d,dk->k", request - self.usual_request, self.request_to_need)
-        direction: Vectors = np.einsum("k,kd->d", need, self.need_to_fact)
+        need = np.einsum("...d,dk->...k", request - self.usual_request, self.request_to_need)
+        direction: Vectors = np.einsum("...k,kd->...d", need, self.need_to_fact)
         return direction
 
     @classmethod

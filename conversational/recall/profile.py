@@ -54,10 +54,10 @@ def choose_profile(ranking: Ranking, tokens: int, hits: Sequence[Quote], actions
 
     # Nothing that a hit quotes is paid for again.
     chars = catalog.items["end"] - catalog.items["start"]
-    is_free = np.isin(layout.message, [hit.row for hit in hits if layout.passages[hit.row] == 1])
     first = always[: (chars[always] + 40).cumsum().searchsorted(_ALWAYS_SHARE * _CHARS_A_TOKEN * tokens)]
     wanted = np.array(list(dict.fromkeys([*best[:2], *first, *best, *always])), np.intp)
-    wanted = wanted[: (chars[wanted] * ~is_free[wanted]).cumsum().searchsorted(_CHARS_A_TOKEN * tokens) + 1]
+    is_free = np.isin(layout.message[wanted], [hit.row for hit in hits if layout.passages[hit.row] == 1])
+    wanted = wanted[: (chars[wanted] * ~is_free).cumsum().searchsorted(_CHARS_A_TOKEN * tokens) + 1]
 
     updates = later_words(ranking, told[:_WITH_UPDATES].tolist()) if ranking.query.intent.general < 0.5 else {}
     similarity = ranking.scale.similarity(ranking.meaning.cosine)
@@ -124,20 +124,18 @@ def _distinct(ranking: Ranking, scores: Scores, count: int) -> Rows:
     at, seq = (catalog.messages[name][layout.message[items]] for name in ("at", "seq"))
     age = np.empty(len(items), np.intp)
     age[np.lexsort((items, seq, at))] = np.arange(len(items))
-    latest: dict[int, int] = {}
-    for place, content in enumerate(catalog.items["content"][items].tolist()):
-        if age[place] >= age[latest.setdefault(content, place)]:
-            latest[content] = place
-    places = np.array(list(latest.values())[:count], np.intp)
+    contents, oldest_first = catalog.items["content"][items], age.argsort()
+    latest = dict(zip(contents[oldest_first].tolist(), oldest_first.tolist(), strict=True))
+    places = np.array([latest[content] for content in list(dict.fromkeys(contents.tolist()))[:count]], np.intp)
     items, age = items[places], age[places]
     if not catalog.dimensions or not len(items):
         return items
     # Near in meaning is not enough: two orders that differ in one number or name are two facts.
-    vectors, has_detail = catalog.vectors_of(items), layout.has(Flag.NUMBER | Flag.NAME)[items]
+    plain = np.flatnonzero(~layout.has(Flag.NUMBER | Flag.NAME)[items])
+    vectors = catalog.vectors_of(items[plain])
     least = np.interp(_NEAR_REPEAT, (0, 0.5, 1), (ranking.scale.unrelated, ranking.scale.related, 1))
-    is_alike = (products(vectors, vectors) >= least) & ~has_detail & ~has_detail[:, None] | np.eye(
-        len(items), dtype=bool
-    )
+    is_alike = np.eye(len(items), dtype=bool)
+    is_alike[np.ix_(plain, plain)] |= products(vectors, vectors) >= least
     return np.array(list(dict.fromkeys(items[np.where(is_alike, age, -1).argmax(axis=1)].tolist())), np.intp)
 
 

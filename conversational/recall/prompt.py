@@ -60,7 +60,9 @@ _to_json = json.JSONEncoder(ensure_ascii=False).encode
 
 def quoted(text: str) -> str:
     """A JSON string on one line, in which the block's delimiters cannot appear."""
-    escaped = _DELIMITER.sub(r"\\u003c", _to_json(storable(text)))
+    escaped = _to_json(storable(text))
+    if "<" in escaped:
+        escaped = _DELIMITER.sub(r"\\u003c", escaped)
     return escaped if escaped.isascii() else _LINE_BREAKS.sub(r"\\n", escaped)
 
 

@@ -123,7 +123,7 @@ def word_signals(catalog: Catalog, query: Query, matches: Matches) -> Signals:
         "sitting's keywords": sitting_keywords,
         "sitting's keywords, for a task": sitting_keywords * task,
         "question's keywords, when the assistant is asked": matches.in_message[layout.previous] * asks_assistant,
-        "passages": np.log(layout.passages),
+        "passages": layout.log_passages,
         "opens a sitting": layout.opens_a_sitting,
     }
     if layout.has_actions:

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
 
-from conversational.recall.columns import Vectors
+from conversational.recall.columns import Scores, Vectors, on_the_scale
 
 # Model-written. Each query is related to its own text, and to none of the others.
 CALIBRATION_PAIRS = (
@@ -34,8 +33,8 @@ class Scale(NamedTuple):
     related: float = 0.3
     unrelated: float = 0.0
 
-    def similarity(self, cosine: ArrayLike) -> NDArray[Any]:
-        return np.asarray(np.interp(np.asarray(cosine), (self.unrelated, self.related, 1), (0, 0.5, 1)))
+    def similarity(self, cosines: Scores) -> Scores:
+        return on_the_scale(cosines, self.unrelated, self.related, 1)
 
     @classmethod
     def calibrate(cls, queries: Vectors, texts: Vectors) -> Scale:

@@ -9,7 +9,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from conversational.recall.columns import best_of, products, ranges, unit
+from conversational.recall.catalog import Catalog
+from conversational.recall.columns import Rows, Scores, best_of, products, ranges, unit
 from conversational.recall.rank import Ranking
 
 # Two sentences are linked if their similarity, with these added, reaches `_LINKED`.
@@ -39,22 +40,26 @@ def later_words(ranking: Ranking, sentences: Sequence[int]) -> dict[int, list[in
         is_known = ranking.meaning.is_known[tried] & ranking.meaning.is_known[older][:, None]
         strength = np.where(is_known, ranking.scale.similarity(products(vectors, asked)), strength)
         if catalog.judge:
-            kinds = products(vectors, [unit(catalog.judge.needed_by(vector)) for vector in asked])
+            kinds = products(vectors, unit(catalog.judge.needed_by(asked)))
             spread = np.maximum(kinds.std(axis=1, keepdims=True), 0.1)
             strength += _SAME_KIND * catalog.judge.trust * (kinds - kinds.mean(axis=1, keepdims=True)) / spread
     strength += layout.change[tried] * (_CHANGE + 2 * _NEXT_TURN * (theirs == layout.nearby[3][own]))
-    counts = catalog.items["terms"][tried]
-    terms, owners = (
-        catalog.postings.terms.values[ranges(layout.first_term[tried], counts)],
-        np.arange(len(tried)).repeat(counts),
-    )
-
-    found = {}
+    strength += _SHARED_TERM * np.minimum(_shared_terms(catalog, older, tried), 2)
     is_later = (at[theirs] > at[own]) | ((at[theirs] == at[own]) & (seq[theirs] > seq[own]))
-    for number, item in enumerate(sentences):
-        is_shared = (terms == np.array([*catalog.terms_of(range(item, item + 1))], np.uint32)[:, None]).any(axis=0)
-        link = strength[number] + _SHARED_TERM * np.minimum(np.bincount(owners[is_shared], minlength=len(tried)), 2)
-        linked = np.flatnonzero(is_later[number] & (link >= _LINKED))
-        if len(linked):
-            found[item] = list(dict.fromkeys(tried[[linked[link[linked].argmax()], linked[-1]]].tolist()))
-    return found
+    strength[~is_later | (strength < _LINKED)] = 0
+    likeliest, latest = tried[strength.argmax(axis=1)], tried[::-1][(strength[:, ::-1] > 0).argmax(axis=1)]
+    return {
+        sentences[number]: list(dict.fromkeys([int(likeliest[number]), int(latest[number])]))
+        for number in np.flatnonzero(strength.any(axis=1))
+    }
+
+
+def _shared_terms(catalog: Catalog, older: Rows, later: Rows) -> Scores:
+    """A row for each older item, with how many of each later one's terms it has."""
+    counts = catalog.items["terms"][later]
+    terms = catalog.postings.terms.values[ranges(catalog.layout.first_term[later], counts)]
+    owners, shared = np.arange(len(later)).repeat(counts), []
+    for item in older.tolist():
+        own = np.fromiter(catalog.terms_of(range(item, item + 1)), np.uint32)
+        shared.append(np.bincount(owners[(terms == own[:, None]).any(axis=0)], minlength=len(later)))
+    return np.array(shared)
