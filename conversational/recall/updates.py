@@ -50,7 +50,7 @@ def later_words(ranking: Ranking, sentences: Sequence[int]) -> dict[int, list[in
     likeliest, latest = tried[strength.argmax(axis=1)], tried[::-1][(strength[:, ::-1] > 0).argmax(axis=1)]
     return {
         sentences[number]: list(dict.fromkeys([int(likeliest[number]), int(latest[number])]))
-        for number in np.flatnonzero(strength.any(axis=1))
+        for number in np.flatnonzero(strength.any(axis=1)).tolist()
     }
 
 
