@@ -3,6 +3,7 @@
 import asyncio
 import io
 import json
+import threading
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -107,6 +108,34 @@ def test_the_latest_actions_come_on_every_turn_and_are_not_replayed(build, memor
     report = chat.invoke(ask("Cancel that"))["memory_report"]
     assert "RF-90417" in seen(model) and "tool" not in [message.type for message in model.prompts[-1]]
     assert report["actions"] == [actions(memory)[0].message.id]
+
+
+@pytest.mark.parametrize("failures", [0, 1])
+def test_calls_that_end_together_are_each_kept_once_before_the_model_goes_on(db, failures):
+    class Slow(SimpleMemory):
+        def add(self, messages, **ids):
+            sizes.append(len(messages))
+            if len(sizes) == 1:  # The other calls end meanwhile.
+                assert all_ended.wait(10)
+            if len(sizes) <= failures:
+                raise ConnectionError
+            return super().add(messages, **ids)
+
+    def formatter(arguments, result):
+        ended.append(arguments["order"])
+        if len(ended) == 5:
+            all_ended.set()
+        return arguments["order"]
+
+    def reply(messages):
+        if messages[-1].type != "tool":
+            return AIMessage("", tool_calls=[call("refund", order=f"A-{number}") for number in range(5)])
+        return " ".join(sorted(hit.excerpt for hit in actions(memory)))
+
+    memory, sizes, ended, all_ended = Slow(db), [], [], threading.Event()
+    chat = with_memory(create_agent(StandInModel(reply=reply), [refund]), memory, remember_tools={"refund": formatter})
+    assert chat.invoke(ask("Refund them all."), {"max_concurrency": 5})["messages"][-1].text == "A-0 A-1 A-2 A-3 A-4"
+    assert len(actions(memory)) == 5 and len(sizes) <= 3
 
 
 def test_a_simple_memory_has_the_latest_actions_too():

@@ -44,7 +44,7 @@ class Keeper:
         store: Callable[[list[Action], Collection[str]], str | None],
     ) -> None:
         self._formatter_of, self._store = formatter_of, store
-        self._lock = threading.Lock()
+        self._lock, self._storing = threading.Lock(), threading.Lock()
         self._seen: set[tuple[str | None, str]] = set()
         # The calls that a node of the user's has made without their ids, each with an id of ours.
         self._unnamed: list[Outcome] = []
@@ -60,12 +60,20 @@ class Keeper:
                 self._unnamed.append(outcome := outcome._replace(call_id=f"#{len(same)}"))
             self._seen.add((outcome.call_id, outcome.tool))
             action = self._action(outcome, turn_id)
-            if action and action.id not in self._failed:
-                self._failed.update([action.id or ""] * outcome.has_failed)
-                self._unstored.append(action)
-                actions, self._unstored = self._unstored, []
-                stored_as = self._store(actions, self._failures_mended_by(actions))
-                self._unstored, self.turn_id = [] if stored_as else actions, stored_as or self.turn_id
+            if not action or action.id in self._failed:
+                return
+            self._failed.update([action.id or ""] * outcome.has_failed)
+            self._unstored.append(action)
+        self._store_unstored()
+
+    def _store_unstored(self) -> None:
+        """Calls that end while another is being stored wait for that, and then share one transaction."""
+        with self._storing:
+            with self._lock:
+                actions = list(self._unstored)
+            if actions and (stored_as := self._store(actions, self._failures_mended_by(actions))):
+                with self._lock:
+                    self._unstored, self.turn_id = self._unstored[len(actions) :], stored_as
 
     def remaining(self, replies: Sequence[BaseMessage], turn_id: str) -> list[Action]:
         """Those that could not be stored yet, and those that only the agent's messages show, as a client's calls."""

@@ -34,11 +34,6 @@ def sentence_spans(text: str) -> list[Span]:
     return at_both_ends(spans)
 
 
-def sentences_in(text: str) -> list[str]:
-    """Also those of a short line, which `sentence_spans` takes whole."""
-    return _SENTENCE.findall(text)
-
-
 def at_both_ends(spans: list[Span]) -> list[Span]:
     return spans if len(spans) <= MAX_SENTENCES else spans[: MAX_SENTENCES // 2] + spans[-MAX_SENTENCES // 2 :]
 
