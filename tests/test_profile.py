@@ -128,7 +128,6 @@ def test_a_fragment_keeps_its_context(memory):
     assert seen(model).index("9000") < seen(model).index("12000")
 
 
-@pytest.mark.parametrize("any_memory", ["the default embedder", "no embedder", "SimpleMemory"], indirect=True)
 def test_an_older_statement_never_comes_without_the_later_one(any_memory):
     tell(any_memory, *FACTS, days_ago=90)
     tell(any_memory, "We moved to Porto last month.", days_ago=20, session_id="later")

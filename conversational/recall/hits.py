@@ -25,7 +25,8 @@ LATER_WORD = "may change a match"
 RELATED = 0.5
 
 _HALF_RELATED, _LENDS_FROM = 0.3, 0.51
-# A lasting sentence is related if it lies so many standard deviations toward what the query needs.
+# A lasting sentence is related if it lies so many standard deviations toward what the query needs; or for an
+# embedder that has no judge yet, toward the query itself.
 _NEEDED = 2.0
 _ABOUT_A_TIME = 0.15
 _SAME_QUESTION = 0.857
@@ -134,7 +135,8 @@ class HitChooser:
                 closeness_in_time(ranking.catalog, ranking.query) == 1, False
             )
         if ranking.query.is_personal:
-            needed = best(ranking.meaning.needed * (layout.lasting >= 0.5))
+            toward = ranking.meaning.needed if self._catalog.judge else ranking.meaning.centred
+            needed = best(toward * (layout.lasting >= 0.5))
             evidence["topic"] = on_the_scale(needed, _NEEDED / 2, _NEEDED, 3 * _NEEDED, top=0.6)
         return evidence
 

@@ -59,7 +59,8 @@ def choose_profile(ranking: Ranking, tokens: int, hits: Sequence[Quote], actions
     is_free = np.isin(layout.message[wanted], [hit.row for hit in hits if layout.passages[hit.row] == 1])
     wanted = wanted[: (chars[wanted] * ~is_free).cumsum().searchsorted(_CHARS_A_TOKEN * tokens) + 1]
 
-    updates = later_words(ranking, told[:_WITH_UPDATES].tolist()) if ranking.query.intent.general < 0.5 else {}
+    followed = told[:_WITH_UPDATES].tolist() if ranking.query.intent.general < 0.5 else []
+    updates = later_words(ranking, followed, in_doubt=catalog.judge is None)
     similarity = ranking.scale.similarity(ranking.meaning.cosine)
     groups = []
     for item in wanted.tolist():

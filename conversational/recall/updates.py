@@ -21,8 +21,11 @@ _UNKNOWN = 0.46
 _TRIED, _LEAD = 200, 3.0
 
 
-def later_words(ranking: Ranking, sentences: Sequence[int]) -> dict[int, list[int]]:
-    """For each of these items, the likeliest and the latest of the sentences that are linked to it."""
+def later_words(ranking: Ranking, sentences: Sequence[int], *, in_doubt: bool = False) -> dict[int, list[int]]:
+    """For each of these items, the likeliest and the latest of the sentences that are linked to it.
+
+    `in_doubt` says that vectors may bring two sentences together, but are not trusted to keep them apart.
+    """
     catalog, layout = ranking.catalog, ranking.catalog.layout
     if not sentences:
         return {}
@@ -39,6 +42,8 @@ def later_words(ranking: Ranking, sentences: Sequence[int]) -> dict[int, list[in
         vectors, asked = catalog.vectors_of(tried), unit(catalog.vectors_of(older))
         is_known = ranking.meaning.is_known[tried] & ranking.meaning.is_known[older][:, None]
         strength = np.where(is_known, ranking.scale.similarity(products(vectors, asked)), strength)
+        if in_doubt:
+            strength = np.maximum(strength, _UNKNOWN)
         if catalog.judge:
             kinds = products(vectors, unit(catalog.judge.needed_by(asked)))
             spread = np.maximum(kinds.std(axis=1, keepdims=True), 0.1)
