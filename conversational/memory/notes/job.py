@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import math
 import time
-from collections import Counter, deque
+from collections import deque
 from dataclasses import dataclass, field
 
 from conversational.display import counted
@@ -27,7 +27,6 @@ _ATTEMPTS, _ATTEMPTS_IN_OUTAGES = 2, 3
 _BUSY_SECONDS, _FIRST_REST_SECONDS, _LONGEST_REST_SECONDS = 0.2, 15.0, 600.0
 # Another worker's facts are left to it for so long.
 _OTHERS_SECONDS = 60.0
-_LINKING = 0
 _FAILS_ALONE = "It fails on them and not on others."
 
 
@@ -46,6 +45,15 @@ class Wishes:
     with_set_aside: bool = False
 
 
+@dataclass
+class _Trouble:
+    """How a batch has failed: in this round, and in outages. `successes` is the model's count when it first did."""
+
+    successes: int
+    failures: int = 0
+    outages: int = 0
+
+
 class Job:
     """One thread calls `step` at a time."""
 
@@ -56,11 +64,9 @@ class Job:
         self._allowed: set[int] = set()
         # The ids of the rows that it has written, and how many facts they have, until those are linked.
         self._unlinked: dict[str, int] = {}
-        # By a batch's first `seq`: how often it has failed, and how many calls had succeeded when it first did.
-        self._failures: Counter[int] = Counter()
-        self._successes_before: dict[int, int] = {}
-        self._outages: Counter[int] = Counter()
-        self._facts_at_once = _FACTS_A_LINKING
+        # By a batch's first `seq`.
+        self._troubles: dict[int, _Trouble] = {}
+        self._facts_at_once, self._linking_failures = _FACTS_A_LINKING, 0
         self._rounds = 0
         self._aside: set[int] = set()
         # The sessions that had no batch left at the last look.
@@ -71,7 +77,7 @@ class Job:
         self.has_failed = False
 
     def try_again(self) -> None:
-        self._failures.clear()
+        self._begin_a_round()
         self._plan.clear()
         self._aside.clear()
         self.has_failed, self._rounds = False, 0
@@ -88,11 +94,20 @@ class Job:
             return True
         self._status.finished(session for session in self._noted if self._noter.is_settled(session))
         self.due_at = min((batch.due_at for batch in self.waiting), default=None)
-        if self._failures:  # The model may be at fault, and not these batches, so they are tried again later.
+        # The model may be at fault, and not these batches, so they are tried again later.
+        if self._linking_failures or any(trouble.failures for trouble in self._troubles.values()):
             rest = min(_FIRST_REST_SECONDS * 2 ** min(self._rounds, 9), _LONGEST_REST_SECONDS)
             self.due_at, self.has_failed, self._rounds = time.time() + rest, True, self._rounds + 1
-            self._failures.clear()
+            self._begin_a_round()
         return False
+
+    def _begin_a_round(self) -> None:
+        self._linking_failures = 0
+        for trouble in self._troubles.values():
+            trouble.failures = 0
+
+    def _trouble_of(self, batch: Batch) -> _Trouble:
+        return self._troubles.get(batch.first) or _Trouble(self._status.successes)
 
     def _due(self, wishes: Wishes) -> list[Batch]:
         sessions = self._noter.sessions()
@@ -108,7 +123,7 @@ class Job:
             for batch in plan
             if not self._aside.issuperset(r.seq for r in batch.records)
         ]
-        batches.sort(key=lambda batch: (self._outages[batch.first], batch.records[0].at, batch.first))
+        batches.sort(key=lambda batch: (self._trouble_of(batch).outages, batch.records[0].at, batch.first))
         old = [batch for batch in batches if not self._is_asked_for(batch, wishes)]
         if looks_back and len(old) <= CALLS_FOR_A_RETURNING_USER:
             self._allowed.update(record.seq for batch in old for record in batch.records)
@@ -119,9 +134,9 @@ class Job:
         for batch in (batch for batch in batches if self._is_asked_for(batch, wishes)):
             if batch.due_at > time.time() and batch.session_id not in wishes.to_the_end:
                 self.waiting.append(batch)
-            elif self._failures[batch.first] < _ATTEMPTS:
+            elif self._trouble_of(batch).failures < _ATTEMPTS:
                 due.append(batch)
-            elif self._status.successes > self._successes_before[batch.first]:  # So the model works on others.
+            elif self._status.successes > self._trouble_of(batch).successes:  # So the model works on others.
                 self._set_aside(batch, _FAILS_ALONE)
         return due
 
@@ -140,11 +155,9 @@ class Job:
             self._plan.appendleft(batch)
             raise
         except OutageError:  # So does it for this; but a server can also break on one request.
-            self._outages[batch.first] += 1
-            others_pass = self._status.successes > self._successes_before.setdefault(
-                batch.first, self._status.successes
-            )
-            if others_pass and self._outages[batch.first] >= _ATTEMPTS_IN_OUTAGES:
+            trouble = self._troubles[batch.first] = self._trouble_of(batch)
+            trouble.outages += 1
+            if self._status.successes > trouble.successes and trouble.outages >= _ATTEMPTS_IN_OUTAGES:
                 self._set_aside(batch, _FAILS_ALONE)
                 return
             self._plan.clear()
@@ -156,7 +169,7 @@ class Job:
             self._plan.clear()
             time.sleep(_BUSY_SECONDS)
             return
-        self._failures.pop(batch.first, None)
+        self._troubles.pop(batch.first, None)
         self._status.succeeded()
         if not noted.is_linked:
             self._unlinked[noted.id] = len(noted.notes)
@@ -165,9 +178,9 @@ class Job:
         if isinstance(error, TooLongError) and (parts := batch.smaller()):
             self._plan.extendleft(reversed(parts))
             return
-        self._failures[batch.first] += 1
-        self._successes_before.setdefault(batch.first, self._status.successes)
-        if isinstance(error, RefusedError | TooLongError) and self._failures[batch.first] >= _ATTEMPTS:
+        trouble = self._troubles[batch.first] = self._trouble_of(batch)
+        trouble.failures += 1
+        if isinstance(error, RefusedError | TooLongError) and trouble.failures >= _ATTEMPTS:
             self._set_aside(batch, describe(error))
         elif isinstance(error, RefusedError | TooLongError):
             self._plan.appendleft(batch)
@@ -176,8 +189,7 @@ class Job:
 
     def _set_aside(self, batch: Batch, reason: str) -> None:
         self._noter.set_aside(batch)
-        for counts in (self._failures, self._outages, self._successes_before):
-            counts.pop(batch.first, None)
+        self._troubles.pop(batch.first, None)
         self._aside.update(record.seq for record in batch.records)
         self.has_failed = True
         logger.warning(
@@ -189,7 +201,7 @@ class Job:
         def is_due(row: Noted) -> bool:
             return row.id in self._unlinked or bool(wishes.to_the_end) or time.time() - row.noted_at > _OTHERS_SECONDS
 
-        if self._failures[_LINKING] >= _ATTEMPTS:
+        if self._linking_failures >= _ATTEMPTS:
             return False
         try:
             linked = self._noter.link(is_due, self._facts_at_once)
@@ -202,10 +214,12 @@ class Job:
             logger.warning("Some facts were not compared with earlier ones, which stay current. %s", describe(error))
             linked = self._noter.link(is_due, self._facts_at_once, asks=False)
         except Exception as error:  # A model can raise anything.
-            self._failures[_LINKING] += 1
+            self._linking_failures += 1
             self._status.failed(error)
             return True
-        self._failures.pop(_LINKING, None)
+        self._linking_failures = 0
+        if not linked:
+            self._facts_at_once = _FACTS_A_LINKING
         for row_id in linked or list(self._unlinked):
             self._unlinked.pop(row_id, None)
         return bool(linked)
