@@ -51,10 +51,11 @@ def labelled_sentences():
         known |= {"lasting": False, "always": False, "asks": True} if asks and text.endswith(("?", "？", "؟")) else {}
         texts.append(text)
         labels.append([known.get(name, np.nan) for name in Traits._fields])
-    for _, earlier, later in rows_of(EXAMPLES / "changes.tsv")[::2]:
+    for _, earlier, later in rows_of(EXAMPLES / "changes.tsv"):
         texts += [earlier, later]
         for is_later in (False, True):
-            labels.append([{"change": is_later, "polite": False}.get(name, np.nan) for name in Traits._fields])
+            known = {"change": is_later, "polite": False} | ({"lasting": True} if is_later else {})
+            labels.append([known.get(name, np.nan) for name in Traits._fields])
     for request, remark in rows_of(EXAMPLES / "needs.tsv")[::2]:
         texts += [request, remark]
         for lasts in (False, True):

@@ -35,18 +35,15 @@ KINDS = {
     "meaning": ["meaning", "meaning of a sentence"],
     "need": ["need", "need that lasts, for a task"],
     "keywords": ["keywords", "phrase", "literal", "message's keywords"],
-    "neighbours": ["nearby meaning", "nearby keywords"],
+    "neighbours": ["nearby meaning"],
     "sitting": ["sitting's meaning", "sitting's keywords", "sitting's keywords, for a task", "opens a sitting"],
     "lasting": ["lasting", "lasting passage", "always, for a task", "change", "first person", "only asks"],
     "shape": ["sentence", "sentence of a named speaker", "passages"],
     "who said it": ["user", "user, for a task", "speaker"],
     "the assistant": ["user, when the assistant is asked", "question's keywords, when the assistant is asked"],
     "date": ["date"],
-    "actions": [
-        "action", "action, for a fact", "action's keywords", "request's keywords",
-        "action's meaning", "request's meaning",
-    ],
-}  # fmt: skip
+    "actions": ["action", "action, for a fact", "action's keywords", "request's meaning"],
+}
 SIGNALS = [name for names in KINDS.values() for name in names]
 RIDGE = 3e-4
 # Each question is fitted on its evidence, its likeliest other items, and a sample that stands for the rest.

@@ -26,8 +26,10 @@ _BEST_PASSAGES, _WITHIN = 40, 6.0
 # A task seldom needs what merely resembles it, so then their sentences score this much less than they do.
 _BELOW_FOR_A_TASK = 3.0
 # For a question of general knowledge, the bar is higher by so much, and a passage needs at least this score.
-_HIGHER_IF_GENERAL, _LEAST_IF_GENERAL = 1.5, 12.0
+_HIGHER_IF_GENERAL, _LEAST_IF_GENERAL = 1.5, 8.0
 _IMPERSONAL, _ASKS_THE_ASSISTANT = 0.7, 0.5
+_FEWP=24
+_LEAST=4.0
 _NEAR_REPEAT = 0.84
 _WITH_UPDATES = 8
 # Generous guesses, for how many sentences are worth fetching.
@@ -82,9 +84,8 @@ def _add_best_passages(scores: Scores, ranking: Ranking, is_visible: Mask, hits:
     layout, intent, task = ranking.catalog.layout, ranking.query.intent, ranking.query.sets_a_task
     if intent.general + intent.polite > _IMPERSONAL or not ranking.query.text:
         return np.zeros(0, np.intp)
-    is_near = layout.is_passage & (
-        ranking.score > max(ranking.score.max() - _WITHIN, _LEAST_IF_GENERAL * intent.general)
-    )
+    least = max(ranking.score.max() - _WITHIN, _LEAST + _LEAST_IF_GENERAL * intent.general)
+    is_near = layout.is_passage & (ranking.score > least)
     start, end = ranking.catalog.items["start"], ranking.catalog.items["end"]
     taken, whole = {hit.row for hit in hits}, []
     for passage in best_of(np.where(is_near, ranking.score, -np.inf), _BEST_PASSAGES).tolist():
@@ -111,8 +112,8 @@ def _worth_saying(ranking: Ranking, is_visible: Mask) -> Scores:
     is_personal = 1 - ranking.query.intent.general - ranking.query.intent.polite
     bearing = np.maximum(np.maximum(meaning.centred, meaning.needed), _KEYWORDS_FOR_BEARING * ranking.keywords) - 1
     worth = ranking.catalog.items["lasting"] + np.float32(_BEARING * is_personal) * np.maximum(bearing, 0)
-    likeliest = ranking.catalog.items["lasting"][best_of(np.where(is_visible, layout.lasting, -np.inf), _FEW)]
-    bar = min(max(float(likeliest[-1]), _EVEN), _WORTH) if len(likeliest) == _FEW else _EVEN
+    likeliest = ranking.catalog.items["lasting"][best_of(np.where(is_visible, layout.lasting, -np.inf), few := _FEW + int(_FEWP * is_personal**4))]
+    bar = min(max(float(likeliest[-1]), _EVEN), _WORTH) if len(likeliest) == few else _EVEN
     if bar == _WORTH:
         bar += _HIGHER_IF_GENERAL * (1 - is_personal)
     return np.where(is_visible & (worth >= bar), ranking.score, -np.inf)

@@ -119,7 +119,6 @@ def word_signals(catalog: Catalog, query: Query, matches: Matches) -> Signals:
     }
     of_messages = {
         "message's keywords": matches.in_message,
-        "nearby keywords": matches.nearby,
         "sitting's keywords": sitting_keywords,
         "sitting's keywords, for a task": sitting_keywords * task,
         "question's keywords, when the assistant is asked": matches.in_message[layout.previous] * asks_assistant,
@@ -132,7 +131,6 @@ def word_signals(catalog: Catalog, query: Query, matches: Matches) -> Signals:
             "action": is_action,
             "action, for a fact": is_action * asks_a_fact,
             "action's keywords": is_action * matches.in_message,
-            "request's keywords": is_action * np.maximum(*matches.in_message[layout.nearby[:2]]),
         }
     if len(query.speakers) == 1:
         of_messages["speaker"] = np.append(catalog.messages["name"] == query.speakers[0], False)
@@ -157,7 +155,6 @@ def meaning_signals(layout: Layout, query: Query, meaning: Meaning, coverage: Sc
         "sitting's meaning": best_of_sitting[layout.sitting],
     }
     if layout.has_actions:
-        of_messages["action's meaning"] = layout.is_action * best
         of_messages["request's meaning"] = layout.is_action * best[layout.nearby[:2]].max(axis=0)
     return of_items, of_messages
 
