@@ -55,7 +55,7 @@ class Finding:
 
     def for_turn(self) -> Retrieved:
         choice = self._choose() if self._wants_hits else Choice([], [], [])
-        choice = replace(choice, hits=[hit for hit in choice.hits if self._actions.is_worth_its_room(hit)])
+        choice = replace(choice, hits=[hit for hit in choice.hits if self._chooser.is_worth_its_room(hit)])
         actions, latest = self._actions, list[Quote]()
         if self.ranking.catalog.layout.has_actions:
             latest = actions.latest(self.limits.supplied.session_id, only_kept=not self.request.wants_actions)

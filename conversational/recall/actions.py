@@ -23,7 +23,6 @@ _OPENING_CHARS = 80
 # An id that so many actions have, such as the customer's, is followed only for lack of a rarer one.
 _COMMON_ID = 8
 _IDS_FOLLOWED = 2
-_HIT_WITHIN = 2.0
 # A long result gives one more part for each of these that its score is within, of the best of all.
 _WITHOUT_ROOM, _WITH_ROOM = (1.0,), (1.0, 2.0, 3.0)
 
@@ -63,10 +62,6 @@ class Actions:
             for row, item in self._follow_ups(chosen.row, items).items()
         ]
         return quote._replace(action=quote.action._replace(later=later))
-
-    def is_worth_its_room(self, hit: Quote) -> bool:
-        """An action costs several times the tokens of a remark, so it is a turn's hit only if it ranks near the top."""
-        return hit.action is None or hit.score is None or hit.score > self._top - _HIT_WITHIN
 
     def _items_of(self, row: int) -> Rows:
         """Those of its call and of its result that may be shown."""

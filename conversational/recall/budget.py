@@ -28,7 +28,7 @@ _ENCODED_CHARS_A_TOKEN = 5
 _LEAST_EXCERPT = 12
 _MISFITS_IN_A_ROW = 6
 # The most of a profile that its episode may take; and of what notes have to spend, that summaries may.
-_EPISODE_SHARE, _SUMMARIES_SHARE, _ONE_SUMMARY = 0.2, 0.5, 60
+_EPISODE_SHARE, _SUMMARIES_SHARE, _ONE_SUMMARY = 0.15, 0.5, 60
 # Actions make long hits, so the profile gives up one token for every so many of theirs.
 _ACTIONS_SHARE_PAID = 2
 

@@ -37,6 +37,9 @@ _PLACES_AN_ACTION = 4
 _PARTNER_CHARS, _EPISODE_TOKENS = 300, 200
 # A passage that is related by one of its sentences is cut to that, if it is longer than this.
 _WHOLE_CHARS = 200
+# A turn takes an action, or a long or short message that is related only indirectly, if it scores this near the best.
+_ACTION_WITHIN, _LONG_WITHIN, _SHORT_WITHIN = 2.0, 3.0, 5.0
+_INDIRECT = ("topic", "one sentence", "meaning in context", NEXT_TO_A_MATCH)
 
 
 @dataclass(frozen=True)
@@ -95,6 +98,16 @@ class HitChooser:
         missed = [Quote(row, "", similarity=float(self._similarity[row])) for row in misses]
         return Choice(hits, [self._quote(row) for row in repeats[:limit]], missed)
 
+    def is_worth_its_room(self, hit: Quote) -> bool:
+        """Whether a turn should pay for it. An action costs several times the tokens of a remark."""
+        behind = 0 if hit.score is None else self._score.max() - hit.score
+        if hit.action:
+            return behind < _ACTION_WITHIN
+        if hit.reason not in _INDIRECT or hit.similarity < RELATED:  # Below that, the caller has asked for more.
+            return True
+        chars = sum(quote.span[1] - quote.span[0] for quote in (hit, hit.partner) if quote and quote.span)
+        return behind < (_SHORT_WITHIN if chars < _WHOLE_CHARS else _LONG_WITHIN)
+
     def explain(self, row: int, limit: int, least: float) -> str | None:
         """Why a message would not come back, if that is for its similarity or its score."""
         similarity, score = float(self._similarity[row]), self._score[row]
@@ -105,6 +118,8 @@ class HitChooser:
         if similarity < least:
             return f"{too_low(similarity)}, for min_similarity={least}"
         better = int(((self._similarity >= least) & (self._score > score)).sum())
+        if better < limit and not self.is_worth_its_room(self._quote(row)):
+            return f"score {score:.1f} is too far below the best, {self._score.max():.1f}, to be worth its tokens"
         if better < limit or self._says_nothing(row):
             return "adds nothing new: it is a pleasantry, the same question, or a repeat"
         measures = f"similarity {similarity:.2f} and score {score:.1f}"

@@ -15,21 +15,21 @@ from conversational.recall.updates import later_words
 from conversational.records import ACTION, STATEMENT
 
 # A sentence is worth saying if its log-odds of lasting reach `_WORTH`, with `_BEARING` added for each standard
-# deviation beyond the first by which it bears on the query. For the likeliest `_FEW`, even odds are enough.
-_WORTH, _BEARING, _FEW, _EVEN = 1.8, 3.5, 12, 0.0
+# deviation beyond the first by which it bears on the query. For a question of general knowledge, the bar is higher.
+_WORTH, _BEARING, _HIGHER_IF_GENERAL = 1.8, 3.5, 1.5
+# For the likeliest few, even odds are enough. They are more if the query is surely a personal one.
+_EVEN, _FEW, _MORE_IF_PERSONAL = 0.0, 12, 24
 # All of the query's terms stand for so many standard deviations.
 _KEYWORDS_FOR_BEARING = 5
 # One that is this likely to hold always comes first, in up to this share of the profile.
-_ALWAYS, _ALWAYS_SHARE = 0.6, 0.25
+_ALWAYS, _ALWAYS_SHARE = 0.6, 0.2
 # So many of the best passages come for their own sake, if their scores are this near to the best of all.
 _BEST_PASSAGES, _WITHIN = 40, 6.0
+# They also need this score, or where nothing matches, anything would come. A general question asks for more.
+_LEAST, _MORE_IF_GENERAL = 2.0, 10.0
 # A task seldom needs what merely resembles it, so then their sentences score this much less than they do.
-_BELOW_FOR_A_TASK = 3.0
-# For a question of general knowledge, the bar is higher by so much, and a passage needs at least this score.
-_HIGHER_IF_GENERAL, _LEAST_IF_GENERAL = 1.5, 8.0
+_BELOW_FOR_A_TASK = 1.0
 _IMPERSONAL, _ASKS_THE_ASSISTANT = 0.7, 0.5
-_FEWP=24
-_LEAST=4.0
 _NEAR_REPEAT = 0.84
 _WITH_UPDATES = 8
 # Generous guesses, for how many sentences are worth fetching.
@@ -84,7 +84,7 @@ def _add_best_passages(scores: Scores, ranking: Ranking, is_visible: Mask, hits:
     layout, intent, task = ranking.catalog.layout, ranking.query.intent, ranking.query.sets_a_task
     if intent.general + intent.polite > _IMPERSONAL or not ranking.query.text:
         return np.zeros(0, np.intp)
-    least = max(ranking.score.max() - _WITHIN, _LEAST + _LEAST_IF_GENERAL * intent.general)
+    least = max(ranking.score.max() - _WITHIN, _LEAST + _MORE_IF_GENERAL * intent.general)
     is_near = layout.is_passage & (ranking.score > least)
     start, end = ranking.catalog.items["start"], ranking.catalog.items["end"]
     taken, whole = {hit.row for hit in hits}, []
@@ -112,7 +112,8 @@ def _worth_saying(ranking: Ranking, is_visible: Mask) -> Scores:
     is_personal = 1 - ranking.query.intent.general - ranking.query.intent.polite
     bearing = np.maximum(np.maximum(meaning.centred, meaning.needed), _KEYWORDS_FOR_BEARING * ranking.keywords) - 1
     worth = ranking.catalog.items["lasting"] + np.float32(_BEARING * is_personal) * np.maximum(bearing, 0)
-    likeliest = ranking.catalog.items["lasting"][best_of(np.where(is_visible, layout.lasting, -np.inf), few := _FEW + int(_FEWP * is_personal**4))]
+    few = _FEW + int(_MORE_IF_PERSONAL * is_personal**4)
+    likeliest = ranking.catalog.items["lasting"][best_of(np.where(is_visible, layout.lasting, -np.inf), few)]
     bar = min(max(float(likeliest[-1]), _EVEN), _WORTH) if len(likeliest) == few else _EVEN
     if bar == _WORTH:
         bar += _HIGHER_IF_GENERAL * (1 - is_personal)
