@@ -54,7 +54,7 @@ def labelled_sentences():
     for _, earlier, later in rows_of(EXAMPLES / "changes.tsv"):
         texts += [earlier, later]
         for is_later in (False, True):
-            known = {"change": is_later, "polite": False} | ({"lasting": True} if is_later else {})
+            known = {"lasting": True, "change": is_later, "polite": False}
             labels.append([known.get(name, np.nan) for name in Traits._fields])
     for request, remark in rows_of(EXAMPLES / "needs.tsv")[::2]:
         texts += [request, remark]

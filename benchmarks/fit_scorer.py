@@ -35,7 +35,7 @@ KINDS = {
     "meaning": ["meaning", "meaning of a sentence"],
     "need": ["need", "need that lasts, for a task"],
     "keywords": ["keywords", "phrase", "literal", "message's keywords"],
-    "neighbours": ["nearby meaning"],
+    "neighbours": ["nearby meaning", "nearby keywords"],
     "sitting": ["sitting's meaning", "sitting's keywords", "sitting's keywords, for a task", "opens a sitting"],
     "lasting": ["lasting", "lasting passage", "always, for a task", "change", "first person", "only asks"],
     "shape": ["sentence", "sentence of a named speaker", "passages"],

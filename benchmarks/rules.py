@@ -28,7 +28,7 @@ RULES = {
     "later words": {"recall.updates._LINKED": 9},
     "related by topic": {"recall.hits._NEEDED": 99},
     "related as a neighbour": {"recall.hits._LENDS_FROM": 0.9999},
-    "what is not worth its room": {"recall.hits.HitChooser.is_worth_its_room": lambda *given: True},
+    "the margin for an action": {"recall.hits.HitChooser.is_worth_its_room": lambda *given: True},
     "partners": {"recall.hits.HitChooser._partner": lambda *given: None},
     "echoes": {"recall.hits.HitChooser._is_echo": lambda *given: False},
     "times and carrying on": {"recall.episodes.asks_about_a_time": lambda ranking: False, "memory.finding._RESUMES": 1},

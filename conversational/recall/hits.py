@@ -37,9 +37,8 @@ _PLACES_AN_ACTION = 4
 _PARTNER_CHARS, _EPISODE_TOKENS = 300, 200
 # A passage that is related by one of its sentences is cut to that, if it is longer than this.
 _WHOLE_CHARS = 200
-# A turn takes an action, or a long or short message that is related only indirectly, if it scores this near the best.
-_ACTION_WITHIN, _LONG_WITHIN, _SHORT_WITHIN = 2.0, 3.0, 5.0
-_INDIRECT = ("topic", "one sentence", "meaning in context", NEXT_TO_A_MATCH)
+# A turn takes an action only if its score is this near the best.
+_ACTION_WITHIN = 2.0
 
 
 @dataclass(frozen=True)
@@ -100,13 +99,7 @@ class HitChooser:
 
     def is_worth_its_room(self, hit: Quote) -> bool:
         """Whether a turn should pay for it. An action costs several times the tokens of a remark."""
-        behind = 0 if hit.score is None else self._score.max() - hit.score
-        if hit.action:
-            return behind < _ACTION_WITHIN
-        if hit.reason not in _INDIRECT or hit.similarity < RELATED:  # Below that, the caller has asked for more.
-            return True
-        chars = sum(quote.span[1] - quote.span[0] for quote in (hit, hit.partner) if quote and quote.span)
-        return behind < (_SHORT_WITHIN if chars < _WHOLE_CHARS else _LONG_WITHIN)
+        return hit.action is None or hit.score is None or hit.score > self._score.max() - _ACTION_WITHIN
 
     def explain(self, row: int, limit: int, least: float) -> str | None:
         """Why a message would not come back, if that is for its similarity or its score."""
@@ -119,7 +112,7 @@ class HitChooser:
             return f"{too_low(similarity)}, for min_similarity={least}"
         better = int(((self._similarity >= least) & (self._score > score)).sum())
         if better < limit and not self.is_worth_its_room(self._quote(row)):
-            return f"score {score:.1f} is too far below the best, {self._score.max():.1f}, to be worth its tokens"
+            return f"score {score:.1f} is too far below the best, {self._score.max():.1f}, for an action"
         if better < limit or self._says_nothing(row):
             return "adds nothing new: it is a pleasantry, the same question, or a repeat"
         measures = f"similarity {similarity:.2f} and score {score:.1f}"
@@ -279,6 +272,7 @@ class HitChooser:
         if (
             reason in ("topic", "one sentence")
             and span[1] - span[0] > _WHOLE_CHARS
+            and not self._catalog.messages["has_secret"][row]  # The sentence may only say what follows it.
             and self._layout.is_told[told := self._best_item(row, self._layout.is_told)]
         ):
             span = int(self._catalog.items["start"][told]), int(self._catalog.items["end"][told])

@@ -33,6 +33,9 @@ class Matches:
         messages, their_terms = layout.message[items[in_passage]], terms[in_passage]
         self.in_message, frequency = self._bm25(messages, their_terms, layout.length)
         self.in_sitting = self._bm25(layout.sitting[messages], their_terms, layout.sitting_length)[0]
+        nearby = np.append(messages, layout.nearby[:, messages])
+        their_terms = np.tile(their_terms, len(layout.nearby) + 1)
+        self.nearby = self._bm25(nearby[nearby >= 0], their_terms[nearby >= 0], layout.nearby_length)[0]
         # For each item, whether two terms that follow each other in the query do so in it.
         adjacent = (np.diff(positions) == 1) & (np.diff(terms) == 1) & (np.diff(items) == 0)
         self.phrases = np.minimum(np.bincount(items[1:][adjacent], minlength=count), 2).astype(np.float32)

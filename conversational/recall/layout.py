@@ -63,6 +63,7 @@ class Layout:
         self.is_passage, self.is_sentence = self.has(Flag.PASSAGE | Flag.CALL), self.has(Flag.SENTENCE)
         self.of_action = self.is_action[self.message]
         self.length = np.bincount(self.message, items["terms"] * self.is_passage, len(messages) + 1).astype(np.float32)
+        self.nearby_length = self.length + self.length[self.nearby].sum(axis=0)
         self.sitting_length = np.bincount(self.sitting[order], self.length[order]).astype(np.float32)
         self.passages = np.maximum(passages, 1).astype(np.float32)
         self.log_passages = np.log(self.passages)

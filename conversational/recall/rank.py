@@ -102,7 +102,7 @@ def word_signals(catalog: Catalog, query: Query, matches: Matches) -> Signals:
     task, asks_assistant = np.float32(query.sets_a_task), np.float32(query.intent.assistant)
     sitting_keywords = np.append(matches.in_sitting, np.float32(0))[layout.sitting]
     of_items = {
-        "keywords": matches.coverage(unknown_weight=1.0) + matches.carried_over,
+        "keywords": matches.coverage(unknown_weight=1.0) + 2 * matches.carried_over,
         "phrase": matches.phrases,
         "literal": 3 * matches.literals,
         "lasting": layout.lasting * (1 - asks_assistant),
@@ -119,6 +119,7 @@ def word_signals(catalog: Catalog, query: Query, matches: Matches) -> Signals:
     }
     of_messages = {
         "message's keywords": matches.in_message,
+        "nearby keywords": matches.nearby,
         "sitting's keywords": sitting_keywords,
         "sitting's keywords, for a task": sitting_keywords * task,
         "question's keywords, when the assistant is asked": matches.in_message[layout.previous] * asks_assistant,
