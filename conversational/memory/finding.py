@@ -130,10 +130,8 @@ class Finding:
             # A query with a subject of its own is less likely to carry on, so the last turn will do.
             has_subject = len(ranking.query.terms) >= _TERMS_OF_A_SUBJECT and ranking.query.intent.resume < _MAY_RESUME
             rows = episodes.end_of_last_sitting(ranking, hidden, 2 if has_subject else _LAST_SESSION_MESSAGES)
-            rows, reason = (
-                [row for row in rows if catalog.place_of(row)[0] != self.limits.supplied.session_id],
-                LAST_SESSION,
-            )
+            rows = [row for row in rows if catalog.place_of(row)[0] != self.limits.supplied.session_id]
+            reason = LAST_SESSION
         roles = catalog.messages["role"]
         return [Quote(row, reason, max_tokens=_USERS_TOKENS if roles[row] == USER else _REPLYS_TOKENS) for row in rows]
 

@@ -188,10 +188,8 @@ class Memory:
     ) -> list[Hit]:
         """A session's messages, or all of a user's, newest first. `after` is included, and `before` is not."""
         session, user = self._ids(session_id, user_id)
-        bounds, page = (
-            browsing.Bounds.parse(after, before, where).since(self._policy.oldest()),
-            browsing.page(limit, offset),
-        )
+        bounds = browsing.Bounds.parse(after, before, where).since(self._policy.oldest())
+        page = browsing.page(limit, offset)
         if session and user and self._log.owner_of(session) != user:
             return []
         return browsing.browse(self._log, ScopeKey(session, None if session else user), bounds, page)

@@ -54,9 +54,8 @@ class Recaller:
     def recall(self, query: str, messages: Sequence[BaseMessage], explain: str | None) -> Recall:
         log, session_id, user_id, options, turn = self.log, self.session_id, self.user_id, self.options, self.turn
         key, request = ScopeKey.widest(session_id, user_id), self._request(query)
-        search = (
-            self.engine.search(key, request, for_turn=True) if self.engine else None
-        )  # The query is embedded meanwhile.
+        # The query is embedded meanwhile.
+        search = self.engine.search(key, request, for_turn=True) if self.engine else None
         supplied = Supplied(
             messages, session_id, turn.new_messages, continues=turn.continues, redact=self.policy.redacted
         )
@@ -91,9 +90,8 @@ class Recaller:
                 pins, window.turns, retrieved, _dates(window, clock), *budgets, is_inline, options.notes_tokens
             )
 
-            shown = {
-                (r.session_id, r.seq): Shown(wording_of(r.role, r.text), r.at) for r in window.records
-            } | shared.shown
+            shown = {(r.session_id, r.seq): Shown(wording_of(r.role, r.text), r.at) for r in window.records}
+            shown |= shared.shown
             shown |= finding.sources([*result.relevant, *result.profile, *result.actions]) if finding else {}
             last_seq = max(summary.last_seq if summary else 0, scope.catalog.last_seq if scope else 0, shared.last_seq)
             if explain is not None:
@@ -145,11 +143,9 @@ class Recaller:
                 continue
             only_hits = replace(request, profile_tokens=0, wants_actions=False)
             search = self.engine.search(ScopeKey(None, team), only_hits, for_turn=True, beside=own)
-            search.prepare(
-                theirs := Limits(
-                    limits.bounds, Window(last_turn=limits.window.last_turn), last_seq=limits.last_seq, is_shared=True
-                )
-            )
+            window = Window(last_turn=limits.window.last_turn)
+            theirs = Limits(limits.bounds, window, last_seq=limits.last_seq, is_shared=True)
+            search.prepare(theirs)
             with search.locked() as scope:
                 if finding := search.find(scope, theirs):
                     shared.hits += (hits := finding.for_sharing())

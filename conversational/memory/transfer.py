@@ -93,14 +93,8 @@ def load(
         for batch in batches if policy.max_messages is None else _within(policy.max_messages, batches, log):
             if isinstance(batch, Pin):
                 owner = owners[batch.session_id] if batch.session_id else user_id or batch.user_id
-                pinning.pin(
-                    log,
-                    batch.key,
-                    batch.text,
-                    batch.session_id,
-                    owner,
-                    batch.until.timestamp() if batch.until else None,
-                )
+                until = batch.until.timestamp() if batch.until else None
+                pinning.pin(log, batch.key, batch.text, batch.session_id, owner, until)
             else:
                 stored += len(append(owners[batch[0].session_id], batch))
                 done += len(batch)

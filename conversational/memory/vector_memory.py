@@ -158,10 +158,8 @@ class VectorMemory(Memory):
         log = self._log
         if session and user and self.count(session):
             claim(log, session, user)
-        search, limits = (
-            self._started_engine().search(ScopeKey.widest(session, user), request, for_turn=False),
-            Limits(bounds.since(self._policy.oldest())),
-        )
+        search = self._started_engine().search(ScopeKey.widest(session, user), request, for_turn=False)
+        limits = Limits(bounds.since(self._policy.oldest()))
         search.prepare(limits)
         if not search.is_needed:
             yield None

@@ -118,9 +118,6 @@ class Actions:
         return dict(list(dict(followed).items())[:_IDS_FOLLOWED])
 
     def _codes(self, items: Sequence[int]) -> np.ndarray:
-        terms, first, counts = (
-            self._catalog.postings.terms.values,
-            self._layout.first_term,
-            self._catalog.items["codes"],
-        )
+        terms, counts = self._catalog.postings.terms.values, self._catalog.items["codes"]
+        first = self._layout.first_term
         return np.concatenate([terms[:0], *(terms[first[item] : first[item] + counts[item]] for item in items)])

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import copy
-import json
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from langchain_core.messages import AIMessage, BaseMessage, HumanMessage
+from langchain_core.messages import BaseMessage
 
 from conversational.messages import text_of
 from conversational.recall import prompt, replay
+from conversational.recall.costs import LEAST_EXCERPT, MESSAGE_TOKENS, fair_share, fixed_cost, size_of
 from conversational.recall.passages import HITS_TITLE
 from conversational.recall.tokens import count_tokens, shorten
 from conversational.records import Dates, Dropped, Hit, Hits, Pin, Recall
@@ -20,12 +20,6 @@ from conversational.records import Dates, Dropped, Hit, Hits, Pin, Recall
 OVER_BUDGET = "over the token budget"
 _SHORTENED = "shortened to fit the token budget"
 
-_MESSAGE_TOKENS = 4
-# What providers charge for an image varies with its size. This is about one screenshot.
-_ATTACHMENT_TOKENS = 800
-_ENCODED_CHARS_A_TOKEN = 5
-# Less of a text than this is not worth showing.
-_LEAST_EXCERPT = 12
 _MISFITS_IN_A_ROW = 6
 # The most of a profile that its episode may take; and of what notes have to spend, that summaries may.
 _EPISODE_SHARE, _SUMMARIES_SHARE, _ONE_SUMMARY = 0.15, 0.5, 60
@@ -60,51 +54,6 @@ class Retrieved:
     actions: list[Hit] = field(default_factory=list)
     shared: list[Hit] = field(default_factory=list)
     shared_pins: list[Pin] = field(default_factory=list)
-
-
-def _attachment_cost(block: dict[str, Any], stop_above: float) -> int:
-    """An image or a link costs the same at any size. A document costs its text, or a guess from its encoded size."""
-    strings = list(replay.strings_in(block))
-    if "image" in block or "image" in str(block.get("type")):
-        return _ATTACHMENT_TOKENS
-    tokens = 0
-    for _, text in strings:
-        is_encoded = isinstance(text, bytes) or " " not in text[:1000]
-        tokens += len(text) // _ENCODED_CHARS_A_TOKEN if is_encoded else count_tokens(str(text), stop_above)
-    return max(tokens, _ATTACHMENT_TOKENS) if block.get("type") != "text-plain" else tokens
-
-
-def _size(message: BaseMessage, stop_above: float) -> int:
-    """The part of a message's cost that an excerpt can reduce."""
-    attached = sum(_attachment_cost(block, stop_above) for block in replay.attachments_of(message))
-    return count_tokens(text_of(message), stop_above) + attached
-
-
-def whole_cost(turn: Sequence[BaseMessage], stop_above: float) -> int:
-    return _fixed_cost(turn) + sum(_size(message, stop_above) for message in turn)
-
-
-def _fixed_cost(turn: Sequence[BaseMessage]) -> int:
-    cost = _MESSAGE_TOKENS * len(turn)
-    for message in turn:
-        cost += count_tokens(message.name or "")
-        if isinstance(message, AIMessage) and message.tool_calls:
-            cost += count_tokens(json.dumps(message.tool_calls, default=str))
-    if not isinstance(turn[0], HumanMessage):
-        cost += _MESSAGE_TOKENS + count_tokens(replay.NO_QUESTION)
-    if not isinstance(turn[-1], AIMessage):
-        cost += _MESSAGE_TOKENS + count_tokens(replay.NO_REPLY)
-    return cost
-
-
-def _fair_share(budget: float) -> float:
-    """No message is cut below this to make room for older ones."""
-    return max(budget / 4, _LEAST_EXCERPT)
-
-
-def least_cost(turn: Sequence[BaseMessage], budget: int) -> int:
-    share = _fair_share(budget)
-    return _fixed_cost(turn) + sum(int(min(_size(message, share), share)) for message in turn)
 
 
 def _level(sizes: Sequence[int], room: float) -> float:
@@ -149,7 +98,7 @@ class _Budget:
         if self._titles:
             return count_tokens(title) + 1
         frame = f"{prompt.OPENING}\n{self._today}\n{prompt.CLOSE}\n\n{prompt.ACKNOWLEDGEMENT}"
-        return count_tokens(title) + 1 + count_tokens(frame) + 2 * _MESSAGE_TOKENS
+        return count_tokens(title) + 1 + count_tokens(frame) + 2 * MESSAGE_TOKENS
 
     def pay(self, title: str, cost: int, limit: float = math.inf) -> bool:
         """Pay for lines under a title, unless that takes the spending past the total or past `limit`."""
@@ -164,7 +113,7 @@ class _Budget:
         if self.pay(title, count_tokens(prompt.pin_line(pin), self.left) + 1):
             return [pin]
         room = int(self.left - self.opening(title)) // 2
-        short = replace(pin, text=shorten(pin.text, room)) if room >= _LEAST_EXCERPT else None
+        short = replace(pin, text=shorten(pin.text, room)) if room >= LEAST_EXCERPT else None
         if short and self.pay(title, count_tokens(prompt.pin_line(short)) + 1):
             self.dropped.append(Dropped(pin.key, _SHORTENED, pin.text[:200]))
             return [short]
@@ -205,16 +154,16 @@ class _Budget:
         hit = replace(hit, partner=None)
         opening = self.opening(prompt.ACTIONS_TITLE if hit._is_action else title)
         room = int(self.left) - opening - _hit_cost(replace(hit, excerpt=" "))
-        for tokens in (room, room * 3 // 4) if room >= _LEAST_EXCERPT else ():  # Quoting can add some.
+        for tokens in (room, room * 3 // 4) if room >= LEAST_EXCERPT else ():  # Quoting can add some.
             if short := self.hit(replace(hit, excerpt=shorten(hit.excerpt, tokens)), title):
                 return short
         return None
 
     def turn(self, turn: Sequence[BaseMessage], cap: float, *, shrink: bool) -> list[BaseMessage]:
-        sizes = [_size(message, self.total) for message in turn]
-        fixed = _fixed_cost(turn)
+        sizes = [size_of(message, self.total) for message in turn]
+        fixed = fixed_cost(turn)
         fitting = _level(sizes, self.left - fixed)
-        if fitting < cap and (not shrink or fitting < _LEAST_EXCERPT):
+        if fitting < cap and (not shrink or fitting < LEAST_EXCERPT):
             spoken = [
                 message for message in turn if message.type != "tool" and not getattr(message, "tool_calls", None)
             ]
@@ -228,7 +177,7 @@ class _Budget:
             message if size <= cap else self._excerpt(message, int(cap))
             for message, size in zip(turn, sizes, strict=True)
         ]
-        shortened = sum(_size(new, self.total) for new, size in zip(kept, sizes, strict=True) if size > cap)
+        shortened = sum(size_of(new, self.total) for new, size in zip(kept, sizes, strict=True) if size > cap)
         self.spent += fixed + shortened + sum(size for size in sizes if size <= cap)
         return kept
 
@@ -345,12 +294,12 @@ def fit(
             turns = []
 
     priced = [*retrieved.hits, *retrieved.actions, *retrieved.shared]
-    others = sum(map(_fixed_cost, turns)) + sum(map(budget.cost_of, priced))
+    others = sum(map(fixed_cost, turns)) + sum(map(budget.cost_of, priced))
     others += budget.opening(HITS_TITLE) if priced else 0
     if dates.window:
         others += count_tokens(dates.window) + 1 if priced else budget.opening(dates.window)
-    sizes = [_size(message, budget.total) for turn in turns for message in turn]
-    cap = max(_level(sizes, budget.left - others), _fair_share(budget.total))
+    sizes = [size_of(message, budget.total) for turn in turns for message in turn]
+    cap = max(_level(sizes, budget.left - others), fair_share(budget.total))
 
     kept = [budget.turn(turn, cap, shrink=True) for turn in turns[-1:]]
     budget.hits(retrieved.actions[:1], shrink=True)

@@ -269,12 +269,10 @@ class HitChooser:
                 Quote(row, reason, similarity=similarity, cosine=cosine, score=float(self._score[row]))
             )
         span = self._around(item, passages)
-        if (
-            reason in ("topic", "one sentence")
-            and span[1] - span[0] > _WHOLE_CHARS
-            and not self._catalog.messages["has_secret"][row]  # The sentence may only say what follows it.
-            and self._layout.is_told[told := self._best_item(row, self._layout.is_told)]
-        ):
+        # Beside a credential, a sentence may only say what follows it.
+        is_cut = reason in ("topic", "one sentence") and not self._catalog.messages["has_secret"][row]
+        told = self._best_item(row, self._layout.is_told) if is_cut and span[1] - span[0] > _WHOLE_CHARS else None
+        if told is not None and self._layout.is_told[told]:
             span = int(self._catalog.items["start"][told]), int(self._catalog.items["end"][told])
         partner = self._partner(row, item)
         partner = partner._replace(similarity=similarity) if partner and not self._hidden[partner.row] else None

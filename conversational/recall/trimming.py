@@ -8,7 +8,7 @@ from langchain_core.messages import BaseMessage, HumanMessage, SystemMessage
 
 from conversational.messages import calls_of
 from conversational.options import Options
-from conversational.recall.budget import whole_cost
+from conversational.recall.costs import whole_cost
 
 # The rest of the budget is for pins, hits and the profile, and for an excerpt of a turn that is too long to stay.
 _THREADS_SHARE = 0.6

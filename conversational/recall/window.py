@@ -14,7 +14,7 @@ from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, ToolMe
 from conversational.calls import result_digest
 from conversational.clock import SITTING_GAP_SECONDS
 from conversational.messages import text_of, whole_pairs, wording
-from conversational.recall.budget import least_cost
+from conversational.recall.costs import least_cost
 from conversational.records import Record
 
 # A message edited on a fork keeps its id in the thread, so its stored copy gets this and a key after the id.

@@ -64,10 +64,8 @@ class Linker:
             pairs += self._asked(facts, sorted(shown), set(new))
         links: Links = {}
         for first, second, how in pairs:
-            (earlier, later), (own, other) = (
-                sorted((first, second)),
-                (first, second) if first in new else (second, first),
-            )
+            earlier, later = sorted((first, second))
+            own, other = (first, second) if first in new else (second, first)
             # What the earlier one had replaced stays replaced, even if that one is erased.
             replaced = facts[earlier].note.links if how != SAME and own == later else {}
             inherited = {

@@ -146,11 +146,7 @@ class NotesInView:
             count, is_wanted = _MOST_SUMMARIES, is_wanted & self._is_related
         else:
             count = _BEST_SUMMARIES if query.periods or query.intent.assistant + query.intent.resume > 0.5 else 0
-        return (
-            [self._hit(place) for place in best_of(np.where(is_wanted, scores, -np.inf), count).tolist()]
-            if count
-            else []
-        )
+        return [self._hit(place) for place in best_of(np.where(is_wanted, scores, -np.inf), count).tolist()]
 
     def _saying_of(self, place: int) -> int:
         return latest_saying(self._fates, place)
