@@ -110,14 +110,13 @@ def test_the_latest_actions_come_on_every_turn_and_are_not_replayed(build, memor
     assert report["actions"] == [actions(memory)[0].message.id]
 
 
-@pytest.mark.parametrize("failures", [0, 1])
-def test_calls_that_end_together_are_each_kept_once_before_the_model_goes_on(db, failures):
+@pytest.mark.parametrize("refused", [None, "A-3"])
+def test_calls_that_end_together_are_each_kept_once_before_the_model_goes_on(db, refused):
     class Slow(SimpleMemory):
         def add(self, messages, **ids):
             sizes.append(len(messages))
-            if len(sizes) == 1:  # The other calls end meanwhile.
-                assert all_ended.wait(10)
-            if len(sizes) <= failures:
+            assert all_ended.wait(10)
+            if refused in texts(messages) and messages[-1].type != "ai":
                 raise ConnectionError
             return super().add(messages, **ids)
 
@@ -134,8 +133,9 @@ def test_calls_that_end_together_are_each_kept_once_before_the_model_goes_on(db,
 
     memory, sizes, ended, all_ended = Slow(db), [], [], threading.Event()
     chat = with_memory(create_agent(StandInModel(reply=reply), [refund]), memory, remember_tools={"refund": formatter})
-    assert chat.invoke(ask("Refund them all."), {"max_concurrency": 5})["messages"][-1].text == "A-0 A-1 A-2 A-3 A-4"
-    assert len(actions(memory)) == 5 and len(sizes) <= 3
+    kept = chat.invoke(ask("Refund them all."), {"max_concurrency": 5})["messages"][-1].text.split()
+    assert kept == [f"A-{number}" for number in range(5) if f"A-{number}" != refused]
+    assert len(actions(memory)) == 5 and (refused or len(sizes) <= 3)
 
 
 def test_a_simple_memory_has_the_latest_actions_too():

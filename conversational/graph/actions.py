@@ -64,23 +64,24 @@ class Keeper:
                 return
             self._failed.update([action.id or ""] * outcome.has_failed)
             self._unstored.append(action)
-        self._store_unstored()
-
-    def _store_unstored(self) -> None:
-        """Calls that end while another is being stored wait for that, and then share one transaction."""
+        # Calls that end while another is being stored wait for that, and then share one transaction.
         with self._storing:
+            batch = list(self._unstored)
+            if action in batch and not self._try_to_store(batch) and len(batch) > 1:
+                self._try_to_store([action])  # Another of them may be at fault.
+
+    def _try_to_store(self, actions: list[Action]) -> bool:
+        if stored_as := self._store(actions, self._failures_mended_by(actions)):
             with self._lock:
-                actions = list(self._unstored)
-            if actions and (stored_as := self._store(actions, self._failures_mended_by(actions))):
-                with self._lock:
-                    self._unstored, self.turn_id = self._unstored[len(actions) :], stored_as
+                self._unstored, self.turn_id = [each for each in self._unstored if each not in actions], stored_as
+        return bool(stored_as)
 
     def remaining(self, replies: Sequence[BaseMessage], turn_id: str) -> list[Action]:
         """Those that could not be stored yet, and those that only the agent's messages show, as a client's calls."""
         outcomes = outcomes_in(replies)
         if outcomes and isinstance(replies[-1], ToolMessage) and is_answering_tool(outcomes[-1].tool):
             outcomes.pop()  # It is the agent's structured answer.
-        with self._lock:
+        with self._storing, self._lock:
             unseen = [
                 each for each in outcomes if not self._as_kept(each) and (each.call_id, each.tool) not in self._seen
             ]

@@ -27,7 +27,8 @@ if TYPE_CHECKING:
     from conversational.memory.embedding.embedding import Pending
     from conversational.memory.engine import Engine
 
-# How long a call waits for vectors that are still being made. Past it, their messages are found by keyword.
+# How long a call waits for new messages' vectors, or for the check that the embedder is the one that made the stored
+# ones. Past it, keywords serve. A query's own vector is always waited for.
 RECALL_WAIT_SECONDS = 2.0
 SEARCH_WAIT_SECONDS = 10.0
 

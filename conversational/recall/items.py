@@ -79,7 +79,7 @@ class Flag(IntFlag):
     CALL = 16384
 
 
-# The first five say how much follows: `ITEM`s, terms, tags, and then a float16 vector for each item, if `dimensions`.
+# Four counts say how much follows: `ITEM`s, terms, tags, and then a float16 vector for each item, if `dimensions`.
 MESSAGE = np.dtype([
     ("checksum", "<u4"), ("items", "<u4"), ("terms", "<u4"), ("tags", "<u4"), ("dimensions", "<u4"),
     ("at", "<f8"), ("offset", "<i4"), ("role", "u1"), ("language", "u1"),

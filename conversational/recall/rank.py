@@ -1,7 +1,7 @@
 """The one scorer. Every item gets a score, which orders it, and the measures that say whether it is related.
 
 A score is the weighted sum of the signals below, which docs/recall.md explains. benchmarks/fit_scorer.py fits the
-weights. Arrays by message have one more row at the end, so that -1 can stand for no message.
+weights. Signals by message have one more row at the end, so that -1 can stand for no message.
 """
 
 from __future__ import annotations

@@ -183,11 +183,11 @@ def delete_from_memory(saver: Any, thread_id: str) -> bool:
         found = [(table, key) for table in tables for key in table if key[0] == thread_id]
     except RuntimeError:  # Another turn has written to a table meanwhile.
         return False
+    for table, key in found:
+        table.pop(key, None)
     rest = copy.copy(saver)
     vars(rest).update({name: {} for name in names})
     rest.delete_thread(thread_id)
-    for table, key in found:
-        table.pop(key, None)
     return True
 
 

@@ -36,8 +36,16 @@ class Saver:
         return self._call(self._reader, "get_state", config)  # type: ignore[no-any-return]
 
     def delete_thread(self, thread_id: str) -> None:
-        if not private.delete_from_memory(self._reader.checkpointer, thread_id):
-            self._call(self._reader.checkpointer, "delete_thread", thread_id)
+        checkpointer = self._reader.checkpointer
+
+        async def between_other_turns() -> bool:
+            return private.delete_from_memory(checkpointer, thread_id)
+
+        is_done = (
+            self._wait(between_other_turns()) if self._loop else private.delete_from_memory(checkpointer, thread_id)
+        )
+        if not is_done:
+            self._call(checkpointer, "delete_thread", thread_id)
 
     def has_checkpoint(self, thread_id: str, checkpoint_id: str) -> bool:
         config = {"configurable": {"thread_id": thread_id, "checkpoint_ns": "", "checkpoint_id": checkpoint_id}}
