@@ -173,12 +173,14 @@ def test_other_real_models_find_what_is_related_and_nothing_else(model, question
     with VectorMemory(embedder=getattr(bert, model)()) as memory:
         exchange(memory, "I live in San Francisco.")
         age_out(memory)
+        assert memory.flush()  # On a busy machine, this NumPy model takes longer than a search waits.
         assert memory.search(question, session_id="s")[0].excerpt == "I live in San Francisco."
         for unrelated in (other, "What is the atomic mass of tungsten?", "Who signed the Magna Carta?"):
             assert len(memory.search(unrelated, session_id="s")) == 0, unrelated
 
 
-def test_text_that_does_not_suit_the_default_embedder_is_warned_of_once(memory, caplog):
+def test_text_that_does_not_suit_the_default_embedder_is_warned_of_once(caplog):
+    memory = VectorMemory()  # The shared one may have warned already.
     for text, warnings in [
         ("im losing a war against insects", 0),
         ("Ich wohne seit drei Jahren mit meiner Frau in Graz.", 1),
