@@ -96,12 +96,14 @@ def test_inline_reasoning_and_a_plainer_gateway_are_no_trouble(memory, server, t
 
 @pytest.mark.parametrize("trouble", ["cut", "too long"])
 def test_a_batch_that_is_too_long_is_split(memory, server, trouble):
-    server.trouble = lambda text: trouble if text.count("] user:") > 3 else None
+    has_begun = threading.Event()
+    server.trouble = lambda text: has_begun.set() or (trouble if text.count("] user:") > 3 else None)
     memory.add(
         [pair for n in range(10) for pair in (("user", f"My thing{n} is here"), ("assistant", "OK"))],
         session_id="s",
         user_id="u",
     )
+    assert has_begun.wait(30)  # A flush plans anew, and must not pay for the same failure again.
     assert memory.flush() and len(facts(memory)) == 10
     assert sum(request.trouble is not None for request in server.requests) == 3
 

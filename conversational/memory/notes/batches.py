@@ -36,6 +36,11 @@ class Batch(NamedTuple):
         return self.records[0].seq
 
     @property
+    def extent(self) -> tuple[int, int, int]:
+        """What tells it from its own parts."""
+        return self.first, self.records[-1].seq, self.chars
+
+    @property
     def session_id(self) -> str:
         return self.records[0].session_id
 

@@ -69,6 +69,8 @@ class Job:
         self._facts_at_once, self._linking_failures = _FACTS_A_LINKING, 0
         self._rounds = 0
         self._aside: set[int] = set()
+        # The extents of the batches that had to be split, so that a new plan does not pay to learn that again.
+        self._too_long: set[tuple[int, int, int]] = set()
         # The sessions that had no batch left at the last look.
         self._noted: list[Session] = []
         # The batches that are not due yet, and when to look again. None means that nothing is left.
@@ -149,6 +151,8 @@ class Job:
         return any(record.seq in wishes.owed or record.seq in self._allowed for record in batch.records)
 
     def _attempt(self, batch: Batch, wishes: Wishes) -> None:
+        if batch.extent in self._too_long and self._split(batch):
+            return
         try:
             noted = self._noter.note(batch, with_set_aside=wishes.with_set_aside)
         except (RateLimitedError, StorageError):  # The worker holds back every user.
@@ -174,9 +178,15 @@ class Job:
         if not noted.is_linked:
             self._unlinked[noted.id] = len(noted.notes)
 
+    def _split(self, batch: Batch) -> bool:
+        """Put its parts next in the plan. False if it can be no smaller."""
+        parts = batch.smaller()
+        self._plan.extendleft(reversed(parts))
+        return bool(parts)
+
     def _failed(self, batch: Batch, error: Exception) -> None:
-        if isinstance(error, TooLongError) and (parts := batch.smaller()):
-            self._plan.extendleft(reversed(parts))
+        if isinstance(error, TooLongError) and self._split(batch):
+            self._too_long.add(batch.extent)
             return
         trouble = self._troubles[batch.first] = self._trouble_of(batch)
         trouble.failures += 1
