@@ -143,8 +143,9 @@ def test_an_in_memory_checkpointer_is_left_as_its_own_delete_thread_leaves_it():
     vars(twin).update({name: copy.copy(vars(saver)[name]) for name in keys_of(saver)})
     twin.delete_thread("u")
     assert keys_of(saver) != keys_of(twin) and chat.forget(user_id="u") == 4
+    assert threads_of(saver) == {"v"}
     saver.storage.pop("u", None)  # Reading a thread leaves an empty entry.
-    assert keys_of(saver) == keys_of(twin) and threads_of(saver) == {"v"}
+    assert keys_of(saver) == keys_of(twin)
 
 
 def test_two_agents_with_a_checkpointer_each(db):

@@ -11,8 +11,6 @@ import json
 import sqlite3
 from collections.abc import Sequence
 
-_decode_start = json.JSONDecoder().raw_decode  # What follows is padding.
-
 
 def packed(values: Sequence[str | None]) -> str:
     return json.dumps(values, ensure_ascii=False, separators=(",", ":"))
@@ -21,7 +19,7 @@ def packed(values: Sequence[str | None]) -> str:
 def unpacked(body: bytes | None, size: int) -> list[str] | None:
     """A slot's values, or None if it is damaged."""
     try:
-        values = _decode_start(body.decode())[0]  # type: ignore[union-attr]
+        values = json.loads(body.decode())  # type: ignore[union-attr]
     except (ValueError, AttributeError, RecursionError):
         return None
     return values if isinstance(values, list) and len(values) == size and isinstance(values[0], str) else None

@@ -113,7 +113,7 @@ def unit(vectors: NDArray[Any]) -> Vectors:
 def on_the_scale(values: Scores, none: float, related: float, most: float, top: float = 1.0) -> Scores:
     """Similarities, by two straight lines: `none` maps to 0, `related` to 0.5, and `most` to `top`.
 
-    `np.interp` gives the same, five times slower.
+    `np.interp` gives the same, but is slower on a large scope.
     """
     lower, upper = values.clip(none, related), values.clip(related, most)
     scaled: Scores = (lower - none) / (2 * (related - none)) + (upper - related) * ((top - 0.5) / (most - related))

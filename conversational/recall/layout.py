@@ -66,7 +66,6 @@ class Layout:
         self.nearby_length = self.length + self.length[self.nearby].sum(axis=0)
         self.sitting_length = np.bincount(self.sitting[order], self.length[order]).astype(np.float32)
         self.passages = np.maximum(passages, 1).astype(np.float32)
-        self.log_passages = np.log(self.passages)
         self.by_user, self.is_named = (messages["role"] == USER)[self.message], (messages["name"] != 0)[self.message]
         # The item that opened the role-play that each item is part of, or -1.
         self.played_since = self._role_play()

@@ -127,9 +127,11 @@ def _distinct(ranking: Ranking, scores: Scores, count: int) -> Rows:
     at, seq = (catalog.messages[name][layout.message[items]] for name in ("at", "seq"))
     age = np.empty(len(items), np.intp)
     age[np.lexsort((items, seq, at))] = np.arange(len(items))
-    contents, oldest_first = catalog.items["content"][items], age.argsort()
-    latest = dict(zip(contents[oldest_first].tolist(), oldest_first.tolist(), strict=True))
-    places = np.array([latest[content] for content in list(dict.fromkeys(contents.tolist()))[:count]], np.intp)
+    latest: dict[int, int] = {}
+    for place, content in enumerate(catalog.items["content"][items].tolist()):
+        if age[place] >= age[latest.setdefault(content, place)]:
+            latest[content] = place
+    places = np.array(list(latest.values())[:count], np.intp)
     items, age = items[places], age[places]
     if not catalog.dimensions or not len(items):
         return items

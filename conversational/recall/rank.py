@@ -32,6 +32,8 @@ _DAY = 86400.0
 _IMAGINED_PASSAGES, _USUAL_SPREAD = 60, 0.08
 # Until an item has its vector, all of the query's terms stand for so many standard deviations of meaning.
 _KEYWORDS_FOR_MEANING = 4.0
+# What the terms of the turn before a follow-up weigh, beside its own. The fit has no follow-ups to learn this from.
+_CARRIED_OVER = 2
 
 
 class Asked(NamedTuple):
@@ -102,7 +104,7 @@ def word_signals(catalog: Catalog, query: Query, matches: Matches) -> Signals:
     task, asks_assistant = np.float32(query.sets_a_task), np.float32(query.intent.assistant)
     sitting_keywords = np.append(matches.in_sitting, np.float32(0))[layout.sitting]
     of_items = {
-        "keywords": matches.coverage(unknown_weight=1.0) + 2 * matches.carried_over,
+        "keywords": matches.coverage(unknown_weight=1.0) + _CARRIED_OVER * matches.carried_over,
         "phrase": matches.phrases,
         "literal": 3 * matches.literals,
         "lasting": layout.lasting * (1 - asks_assistant),
@@ -123,7 +125,7 @@ def word_signals(catalog: Catalog, query: Query, matches: Matches) -> Signals:
         "sitting's keywords": sitting_keywords,
         "sitting's keywords, for a task": sitting_keywords * task,
         "question's keywords, when the assistant is asked": matches.in_message[layout.previous] * asks_assistant,
-        "passages": layout.log_passages,
+        "passages": np.log(layout.passages),
         "opens a sitting": layout.opens_a_sitting,
     }
     if layout.has_actions:
