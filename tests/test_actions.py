@@ -138,6 +138,31 @@ def test_calls_that_end_together_are_each_kept_once_before_the_model_goes_on(db,
     assert len(actions(memory)) == 5 and (refused or len(sizes) <= 3)
 
 
+def test_a_turn_that_is_cancelled_while_its_action_is_being_stored_sends_it_once(db):
+    class Slow(SimpleMemory):
+        def add(self, messages, **ids):
+            sent.append([message.text for message in messages])
+            if len(sent) == 1:
+                is_storing.set()
+                is_sent_again.wait(0.3)
+            else:
+                is_sent_again.set()
+            return super().add(messages, **ids)
+
+    async def cancel_a_turn():
+        turn = asyncio.create_task(chat.ainvoke(ask("Refund it please")))
+        assert await asyncio.to_thread(is_storing.wait, 10)
+        turn.cancel()
+        with pytest.raises(asyncio.CancelledError):
+            await turn
+
+    memory, sent, is_storing, is_sent_again = Slow(db), [], threading.Event(), threading.Event()
+    chat = with_memory(create_agent(calling("refund"), [refund]), memory, remember_tools=True, store_unfinished=True)
+    asyncio.run(cancel_a_turn())
+    assert sum("RF-90417" in text for batch in sent for text in batch) == 1
+    assert len(actions(memory)) == 1 and "Refund it please" in texts(memory.history("s"))
+
+
 def test_a_simple_memory_has_the_latest_actions_too():
     chat = with_memory(create_agent(model := calling("refund"), [refund]), SimpleMemory(), remember_tools=["refund"])
     chat.invoke(ask("Refund it please")), chat.invoke(ask("Cancel that"))
