@@ -4,13 +4,18 @@ import asyncio
 import copy
 import json
 import threading
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from typing import Annotated, TypedDict
+from uuid import uuid4
 
 import pytest
 from checkpointers import KINDS, open_async_saver, open_saver, threads_of
 from helpers import ask, call, exchange, react, run_python, seen, texts, thread
 from langchain_core.messages import AIMessage
+from langgraph.channels.transcript import TranscriptChannel
 from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.graph import START, StateGraph
 
 from conversational import (
     InvalidInputError,
@@ -22,6 +27,7 @@ from conversational import (
     memory_tools,
     with_memory,
 )
+from conversational.testing import StandInModel
 
 
 @pytest.fixture(params=KINDS)
@@ -270,6 +276,74 @@ def test_it_works_under_traffic():
             done.set()
         running.result()
     assert "t" not in threads_of(saver)
+
+
+def transcript_agent(model, saver):
+    builder = StateGraph(TypedDict("State", {"messages": Annotated[list, TranscriptChannel]}))
+    builder.add_node("answer", lambda state: {"messages": [model.invoke(state["messages"])]})
+    return builder.add_edge(START, "answer").compile(saver)
+
+
+def with_transcripts(kind):
+    """A chat whose messages are in a `TranscriptChannel`. Another user's turn runs in the middle of each scan."""
+
+    class Table(defaultdict):
+        def __iter__(self):
+            for place, key in enumerate(super().__iter__()):
+                yield key
+                if place == 0 and has_traffic.is_set():
+                    has_traffic.clear()
+                    with ThreadPoolExecutor(1) as pool:
+                        pool.submit(agent.invoke, {"messages": ["Hello"]}, thread(uuid4().hex)).result()
+                    has_traffic.set()
+
+    has_traffic, saver = threading.Event(), kind()
+    vars(saver).update({name: Table(dict) for name in ("writes", "blobs", "transcripts", "transcript_entries")})
+    chat = with_memory(agent := transcript_agent(StandInModel(), saver), SimpleMemory())
+    for user, text in (("v", "Hello"), ("u", "My code is ZQ41")):
+        chat.invoke(ask(text, user, user_id=user), thread(user))
+    assert "ZQ41" in repr(vars(saver))
+    has_traffic.set()
+    return chat, saver, has_traffic
+
+
+@pytest.mark.parametrize("asynchronous", [False, True])
+@pytest.mark.parametrize("kind", [InMemorySaver, type("Subclass", (InMemorySaver,), {})])
+def test_other_turns_may_write_while_an_in_memory_checkpointer_is_scanned(kind, asynchronous):
+    chat, saver, _ = with_transcripts(kind)
+    assert (asyncio.run(chat.aforget(user_id="u")) if asynchronous else chat.forget(user_id="u")) == 2
+    assert "ZQ41" not in repr(vars(saver))
+    assert chat.get_state(thread("v")).values["messages"][0].text == "Hello"
+
+
+def test_calling_again_mends_a_deletion_that_failed_halfway():
+    class Own(InMemorySaver):
+        def delete_thread(self, thread_id):
+            super().delete_thread(thread_id)
+
+    chat, saver, has_traffic = with_transcripts(Own)
+    with pytest.raises(RuntimeError):
+        chat.forget(user_id="u")
+    has_traffic.clear()
+    chat.forget(user_id="u")
+    assert "ZQ41" not in repr(vars(saver))
+
+
+@pytest.mark.parametrize("earlier", [0, 1])
+def test_it_wins_against_a_running_turn_that_appends_to_a_transcript(earlier):
+    def reply(messages):
+        if messages[-1].text.startswith("Running"):
+            chat.forget(user_id="u")
+        return "Okay."
+
+    chat = with_memory(transcript_agent(model := StandInModel(reply=reply), saver := InMemorySaver()), SimpleMemory())
+    for _ in range(earlier):
+        chat.invoke(ask("My code is ZQ41", user_id="u"), thread())
+    with pytest.raises(ValueError, match="transcript"):  # LangGraph will not append to one that has gone.
+        chat.invoke(ask("Running, with ZQ41", user_id="u"), thread(), durability="sync")
+    assert "ZQ41" not in repr(vars(saver)) and chat.memory.sessions() == []
+    chat.invoke(ask("Again", user_id="u"), thread())
+    assert texts(model.prompts[-1]) == ["Again"]
 
 
 @pytest.mark.parametrize("version", [1, 2])

@@ -46,6 +46,8 @@ G = TypeVar("G", bound=Graph)
 ROOT, INTERRUPT = "__root__", "__interrupt__"
 # LangGraph leaves keys with this prefix out of checkpoints, traces and debug streams.
 CALL_KEY = "__pregel_conversational_call"
+# An `InMemorySaver`'s tables whose keys begin with a thread's id. The oldest supported LangGraph has the first two.
+_TABLES_BY_THREAD = ("writes", "blobs", "transcripts", "transcript_entries")
 
 
 def altered(graph: G, **attributes: Any) -> G:
@@ -170,25 +172,30 @@ def thread_ids(saver: Any, after: str, limit: int, wait: Callable[[Coroutine[Any
 
 
 def delete_from_memory(saver: Any, thread_id: str) -> bool:
-    """Delete a thread of a plain `InMemorySaver`. False, with nothing done, for any other checkpointer.
+    """Delete a thread of an `InMemorySaver`. False, with nothing done, if the checkpointer deletes in another way.
 
-    Its `delete_thread` copies the keys of all threads' writes and blobs. So that runs on a copy of the saver in which
-    those two tables are empty, and deals with the others.
+    Its `delete_thread` copies the keys of all threads, and fails halfway if another turn writes meanwhile. So the
+    known tables are dealt with here. For any other, that method runs on a copy of the saver with the known ones empty.
     """
-    names = ("writes", "blobs")
-    if type(saver) is not InMemorySaver or not vars(saver).keys() >= set(names) or "delete_thread" in vars(saver):
-        return False
-    tables = [vars(saver)[name] for name in names]
-    try:
-        found = [(table, key) for table in tables for key in table if key[0] == thread_id]
-    except RuntimeError:  # Another turn has written to a table meanwhile.
-        return False
-    for table, key in found:
-        table.pop(key, None)
+    for method in ("delete_thread", "adelete_thread"):
+        if getattr(getattr(saver, method), "__func__", None) is not getattr(InMemorySaver, method):
+            return False
+    tables = {name: table for name, table in vars(saver).items() if name in _TABLES_BY_THREAD}
+    saver.storage.pop(thread_id, None)
+    for table in tables.values():
+        for key in _keys_of_thread(table, thread_id):
+            table.pop(key, None)
     rest = copy.copy(saver)
-    vars(rest).update({name: {} for name in names})
+    vars(rest).update({name: {} for name in ("storage", *tables)})
     rest.delete_thread(thread_id)
     return True
+
+
+def _keys_of_thread(table: dict[Any, Any], thread_id: str) -> list[Any]:
+    try:
+        return [key for key in table if key[0] == thread_id]
+    except RuntimeError:  # Another turn has written meanwhile. Copying the keys takes room, but is one step.
+        return [key for key in list(table.keys()) if key[0] == thread_id]
 
 
 @dataclass(frozen=True)
