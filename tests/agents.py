@@ -208,6 +208,12 @@ def nested(model, saver):
 
 
 @kind
+def nested_with_its_own_thread(model, saver):
+    inner = create_agent(model, [weather], checkpointer=True if saver else None)
+    return StateGraph(MessagesState).add_node("inner", inner).add_edge(START, "inner").compile(saver)
+
+
+@kind
 def fanned_out(model, saver):
     def expert(state):
         return Command(update={"messages": [plain(model).invoke(state["messages"])]})

@@ -135,6 +135,17 @@ def test_the_other_modes_give_as_many_chunks(name, mode):
     assert count(wrapped(name, InMemorySaver())[1]) == count(build(name, InMemorySaver())[1])
 
 
+@pytest.mark.parametrize("name", ["agent", "nested", "nested_with_its_own_thread"])
+def test_a_trace_gains_only_the_three_steps(name):
+    async def runs(graph):
+        stream = graph.astream_events({"messages": [("user", QUESTIONS[1])]}, thread(session_id="s"))
+        return [event["name"] async for event in stream if event["event"].endswith("_start")]
+
+    root, *inside = asyncio.run(runs(build(name, InMemorySaver())[1]))
+    expected = [root, "memory_recall", "agent", *inside, "memory_store"]
+    assert asyncio.run(runs(wrapped(name, InMemorySaver())[1])) == expected
+
+
 @pytest.mark.parametrize("placement", ["user", "system", "inline", "none"])
 @pytest.mark.parametrize("name", [name for name in KINDS if name not in BY_POSITION])
 def test_no_placement_leaks_into_output_or_store(name, placement):

@@ -1,5 +1,6 @@
 """A thread never shows the model what the memory has erased or edited."""
 
+import asyncio
 import io
 import runpy
 import threading
@@ -23,10 +24,10 @@ from helpers import (
     with_front_end,
 )
 from langchain.agents.middleware import HumanInTheLoopMiddleware, SummarizationMiddleware
-from langchain_core.messages import AIMessage, HumanMessage, convert_to_messages
+from langchain_core.messages import AIMessage, HumanMessage, RemoveMessage, convert_to_messages
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.func import entrypoint
-from langgraph.graph import START, MessagesState, StateGraph
+from langgraph.graph import END, START, MessagesState, StateGraph
 from langgraph.graph.message import add_messages
 from langgraph.types import Command
 
@@ -351,6 +352,60 @@ def test_an_enclosing_graphs_thread_is_followed(memory):
         memory.undo("t")
         chat.invoke({"messages": [text]}, thread())
     assert texts(model.prompts[-1]) == ["Now"]
+
+
+def around(subgraph):
+    return StateGraph(MessagesState).add_node("inner", subgraph).add_edge(START, "inner").compile(InMemorySaver())
+
+
+@pytest.mark.parametrize("how", ERASURES)
+@pytest.mark.parametrize("enabled", [True, False])
+def test_a_subgraph_with_a_thread_of_its_own_is_followed(memory, how, enabled):
+    model, agent = react(echo, checkpointer=True)
+    chat = with_memory(around(agent), memory)
+    say(chat, "The weather at ZQ41?", memory_options={"metadata": {"topic": "door"}})
+    say(chat, "Later")
+    for hit in memory.browse(user_id="u", where={"topic": "door"}):  # The reply repeats the code.
+        ERASURES[how](memory, hit)
+    for question in ("My code?", "And now?"):
+        say(chat, question, memory_options={"enabled": enabled})
+        assert "ZQ41" not in everything(model) and ("No code" in seen(model)) == (how == "edit")
+        assert texts(model.prompts[-1]).count("Later") == 1
+        assert_valid(model.prompts[-1])
+
+
+@pytest.mark.parametrize("asynchronous", [False, True])
+def test_a_subgraph_that_missed_some_turns_drops_what_was_erased_and_keeps_its_other_messages(memory, asynchronous):
+    def route(state):
+        return END if state["messages"][-1].text == "Elsewhere" else "inner"
+
+    def keep_the_latest(state):
+        return {"messages": [RemoveMessage(message.id) for message in state["messages"][:-2]]}
+
+    model, agent = react(lambda _: "Okay.", checkpointer=True)
+    builder = StateGraph(MessagesState).add_sequence([("inner", agent), keep_the_latest])
+    graph = builder.add_conditional_edges(START, route).compile(InMemorySaver())
+    chat = with_memory(graph, memory, placement="none")
+    say(chat, "First", "My code is ZQ41", "Later")
+    memory.forget(turn_id=find(memory, "My code is ZQ41").turn_id)
+    say(chat, "Elsewhere")
+    last = ask("Now", user_id="u"), thread()
+    asyncio.run(chat.ainvoke(*last)) if asynchronous else chat.invoke(*last)
+    assert texts(model.prompts[-1]) == ["First", "Okay.", "Later", "Okay.", "Elsewhere", "Now"]
+
+
+@pytest.mark.parametrize("checkpointer", [None, True])
+def test_a_subgraphs_summary_goes_although_the_thread_still_has_the_message(memory, checkpointer):
+    summariser = StandInModel(reply=lambda messages: "ZQ41" if "ZQ41" in repr(messages) else "Small talk")
+    middleware = [SummarizationMiddleware(summariser, trigger=("messages", 4), keep=("messages", 1))]
+    model, agent = react(lambda _: "Okay.", middleware=middleware, checkpointer=checkpointer)
+    chat = with_memory(around(agent), memory)
+    say(chat, "My code is ZQ41", "Later", "Still later")
+    assert "ZQ41" in model.prompts[-1][0].text
+    memory.forget(turn_id=find(memory, "My code is ZQ41").turn_id)
+    for question in ("Now", "Last"):
+        say(chat, question)
+        assert "ZQ41" not in everything(model) + everything(summariser)
 
 
 def test_an_earlier_checkpoint_is_followed(memory):

@@ -316,17 +316,40 @@ def test_other_turns_may_write_while_an_in_memory_checkpointer_is_scanned(kind, 
     assert chat.get_state(thread("v")).values["messages"][0].text == "Hello"
 
 
-def test_calling_again_mends_a_deletion_that_failed_halfway():
+def test_a_subclasss_own_deletion_that_fails_halfway_leaves_no_text():
     class Own(InMemorySaver):
         def delete_thread(self, thread_id):
             super().delete_thread(thread_id)
 
-    chat, saver, has_traffic = with_transcripts(Own)
+    chat, saver, _ = with_transcripts(Own)
     with pytest.raises(RuntimeError):
         chat.forget(user_id="u")
-    has_traffic.clear()
-    chat.forget(user_id="u")
-    assert "ZQ41" not in repr(vars(saver))
+    assert "ZQ41" not in repr(vars(saver)) and chat.forget(user_id="u") == 0
+
+
+def test_a_subclass_is_not_copied():
+    class Closing(InMemorySaver):
+        def __del__(self):
+            self.closed.append(True)
+
+    (saver := Closing()).closed = []
+    chat = with_memory(react()[1], SimpleMemory(), checkpointer=saver)
+    chat.invoke(ask("Hello", user_id="u"), thread())
+    assert chat.forget(user_id="u") == 2 and threads_of(saver) == set() and saver.closed == []
+
+
+def test_a_thread_that_was_deleted_by_hand_after_a_failure_is_not_deleted_again():
+    class Unable(InMemorySaver):
+        def delete_thread(self, thread_id):
+            raise NotImplementedError
+
+    chat = with_memory(react()[1], SimpleMemory(), checkpointer=(saver := Unable()))
+    chat.invoke(ask("Hello", user_id="u"), thread())
+    with pytest.raises(NotImplementedError):
+        chat.forget(user_id="u")
+    assert chat.get_state(thread()).values["messages"][0].text == "Hello"
+    InMemorySaver.delete_thread(saver, "t")
+    assert chat.forget(user_id="u") == 0
 
 
 @pytest.mark.parametrize("earlier", [0, 1])

@@ -48,6 +48,8 @@ class ThreadGuard:
         self._work: Keyed = {}
         self._resumes = False
         self._quoted: set[str] = set()
+        # The digests of all that has been erased from the thread's sessions, or withdrawn.
+        self._erased: set[str] = set()
         self.revisions: Revisions = {}
         self.errors: list[str] = []
         # How many of its session's erasures the thread had followed when the turn began.
@@ -138,6 +140,10 @@ class ThreadGuard:
                 return loss_of(self._memory._log, request, self._ids.session_id) is not Loss.NOTHING
         return self.is_forgotten
 
+    def touched_in(self, messages: Keyed) -> set[str]:
+        """For another copy of the thread: the keys of every turn that an erasure has touched. It does no I/O."""
+        return set(revising.revise_turns(messages, self._erased, (), lambda: Held([])))
+
     def held_of(self, message_ids: Collection[str]) -> list[str]:
         """Those that the turn's session has."""
         if self._ledger and message_ids:
@@ -174,6 +180,7 @@ class ThreadGuard:
         if echoes := [key for key in echoes if digest(key) not in erased]:
             erased.update(map(digest, echoes))
             self.withdraw(echoes)
+        self._erased = erased
 
         held = functools.cache(self._held)
         by_words = self._by_words() if self.has_erasures else set()
@@ -190,11 +197,13 @@ class ThreadGuard:
         if is_whole:
             return list(self._earlier)
         echoes = []
-        if not new <= set(map(digest, self._earlier)):  # Some of it is no longer in the thread in its own words.
-            echoes += [key for key, message in self._earlier.items() if is_summary(message)]
-        if new and new.isdisjoint(
-            map(digest, self._earlier)
-        ):  # The thread may have it under an id that `add` never saw.
+        later: set[str] = set()
+        for key, message in reversed(self._earlier.items()):
+            if is_summary(message) and not new <= later:  # A summary may repeat anything but what comes after it.
+                echoes.append(key)
+            later.add(digest(key))
+        if new and new.isdisjoint(map(digest, self._earlier)):
+            # The thread may have it under an id that `add` never saw.
             held = self._held()
             for key, message in self._earlier.items():
                 if revising.is_speech(message) and key not in held.by_key and wording(message) not in held.wordings:

@@ -47,7 +47,7 @@ ROOT, INTERRUPT = "__root__", "__interrupt__"
 # LangGraph leaves keys with this prefix out of checkpoints, traces and debug streams.
 CALL_KEY = "__pregel_conversational_call"
 # An `InMemorySaver`'s tables whose keys begin with a thread's id. The oldest supported LangGraph has the first two.
-_TABLES_BY_THREAD = ("writes", "blobs", "transcripts", "transcript_entries")
+_BY_THREAD = ("writes", "blobs", "transcripts", "transcript_entries")
 
 
 def altered(graph: G, **attributes: Any) -> G:
@@ -175,27 +175,34 @@ def delete_from_memory(saver: Any, thread_id: str) -> bool:
     """Delete a thread of an `InMemorySaver`. False, with nothing done, if the checkpointer deletes in another way.
 
     Its `delete_thread` copies the keys of all threads, and fails halfway if another turn writes meanwhile. So the
-    known tables are dealt with here. For any other, that method runs on a copy of the saver with the known ones empty.
+    known tables are dealt with here. For any other, that method runs on a plain twin in which the known ones are empty.
     """
     for method in ("delete_thread", "adelete_thread"):
         if getattr(getattr(saver, method), "__func__", None) is not getattr(InMemorySaver, method):
             return False
-    tables = {name: table for name, table in vars(saver).items() if name in _TABLES_BY_THREAD}
     saver.storage.pop(thread_id, None)
-    for table in tables.values():
-        for key in _keys_of_thread(table, thread_id):
-            table.pop(key, None)
-    rest = copy.copy(saver)
-    vars(rest).update({name: {} for name in ("storage", *tables)})
-    rest.delete_thread(thread_id)
+    _delete_from_tables(saver, thread_id)
+    twin = InMemorySaver()
+    vars(twin).update({name: value for name, value in vars(saver).items() if name not in ("storage", *_BY_THREAD)})
+    twin.delete_thread(thread_id)
     return True
 
 
-def _keys_of_thread(table: dict[Any, Any], thread_id: str) -> list[Any]:
-    try:
-        return [key for key in table if key[0] == thread_id]
-    except RuntimeError:  # Another turn has written meanwhile. Copying the keys takes room, but is one step.
-        return [key for key in list(table.keys()) if key[0] == thread_id]
+def delete_remains(saver: Any, thread_id: str) -> None:
+    """Delete what an `InMemorySaver` still has of a thread whose checkpoints have gone. Nothing would find it later."""
+    if isinstance(saver, InMemorySaver) and not any(saver.storage.get(thread_id, {}).values()):
+        _delete_from_tables(saver, thread_id)
+
+
+def _delete_from_tables(saver: InMemorySaver, thread_id: str) -> None:
+    for name in _BY_THREAD:
+        table = getattr(saver, name, {})
+        try:
+            keys = [key for key in table if key[0] == thread_id]
+        except RuntimeError:  # Another turn has written meanwhile. Copying the keys takes room, but is one step.
+            keys = [key for key in list(table.keys()) if key[0] == thread_id]
+        for key in keys:
+            table.pop(key, None)
 
 
 @dataclass(frozen=True)
@@ -210,6 +217,8 @@ class NodeInfo:
     # False where memory enters further in: at a subgraph's own nodes, or at `create_agent`'s model call.
     sees_memory: bool
     is_edge: bool = False
+    # Only where a subgraph with a thread of its own takes its input: its channels.
+    own_channels: Mapping[str, Any] | None = None
 
 
 class Hooks(Protocol):
@@ -240,6 +249,10 @@ def with_hooks(graph: G, *, top_level: bool = True) -> G:
         elif name != START:
             bound = _Hooked(bound, info)
         nodes[name] = node.copy({"bound": bound, "writers": [_hooked_edge(writer, edge) for writer in node.writers]})
+        if name == START and graph.checkpointer is True and not top_level:
+            # The hook goes around its writers, since a `bound` of its own would show in a trace.
+            entry = replace(info, sees_memory=False, own_channels=graph.channels)
+            vars(nodes[name])["node"] = _Hooked(nodes[name].node, entry)  # type: ignore[arg-type]
     return altered(graph, nodes=nodes)
 
 

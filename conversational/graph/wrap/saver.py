@@ -44,8 +44,13 @@ class Saver:
         is_done = (
             self._wait(between_other_turns()) if self._loop else private.delete_from_memory(checkpointer, thread_id)
         )
-        if not is_done:
+        if is_done:
+            return
+        try:
             self._call(checkpointer, "delete_thread", thread_id)
+        except Exception:  # A checkpointer can raise anything.
+            private.delete_remains(checkpointer, thread_id)
+            raise
 
     def has_checkpoint(self, thread_id: str, checkpoint_id: str) -> bool:
         config = {"configurable": {"thread_id": thread_id, "checkpoint_ns": "", "checkpoint_id": checkpoint_id}}

@@ -53,7 +53,6 @@ class ThreadEraser:
         if "note_id" in self._filters:  # A note is in no thread.
             return self._memory.forget(**self._filters)
         Filter.parse(**self._filters)
-        unfinished = self._ledger.doomed(self._request)
         with ERASE.asking(None) as receipts:
             try:
                 count = self._memory.forget(**self._filters)
@@ -63,7 +62,7 @@ class ThreadEraser:
                 if self._erased or self._is_whole:
                     self._doom([link for link in self._links() if self._is_covered(link)])
         if self._saver.is_present:
-            self._delete_threads(unfinished)
+            self._delete_threads()
         return count
 
     def _erased_earlier(self) -> dict[str, ErasureReceipt]:
@@ -80,18 +79,14 @@ class ThreadEraser:
             if wanted in history.digests
         }
 
-    def _delete_threads(self, unfinished: Sequence[Link]) -> None:
-        """`unfinished` are the links that an earlier call marked before it failed."""
+    def _delete_threads(self) -> None:
         if self._may_lack_links():
             self._search()
         links = self._links()
         self._doom([link for link in links if self._is_covered(link) or self._holds_erased(link)])
         doomed = self._ledger.doomed(self._request)
         for link in doomed:
-            found = self._find(link.thread_id)
-            if found is None and link in unfinished:  # Its checkpoints may have gone, and its messages not.
-                self._saver.delete_thread(link.thread_id)
-            elif found and self._is_same_thread(link, found):
+            if (found := self._find(link.thread_id)) and self._is_same_thread(link, found):
                 self._saver.delete_thread(link.thread_id)
                 same = self._ledger.links(thread_id=link.thread_id)
                 self._ledger.unlink([link, *(other for other in same if other.root == link.root)])
