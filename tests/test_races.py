@@ -90,7 +90,7 @@ def race(location, seed, steps=30):
         chance, events = random.Random(f"{seed}-{number}"), []
         for step in range(steps):
             user, action = chance.choice(USERS), chance.choices(*zip(*WEIGHTS.items(), strict=True))[0]
-            token, kept = f"tok{user}{seed}x{number}x{step}", f"{user}-kept"
+            token, kept = f"tok{user}{seed}x{number}x{step}z", f"{user}-kept"
             session, started, result = chance.choice((kept, f"{user}-undone")), time.time(), None
             if action == "add":
                 memory.add([("user", token), ("assistant", token)], session_id=session, user_id=user)
@@ -120,7 +120,9 @@ WEIGHTS = {"add": 6, "pin": 2, "turn": 6, "undo": 2, "forget": 0.5}
 
 
 def tokens_in(text):
-    return [word for word in "".join(c if c.isalnum() else " " for c in text).split() if word.startswith("tok")]
+    """A long message may be cut in the middle of a token. The last letter tells a whole one from such a piece."""
+    words = "".join(c if c.isalnum() else " " for c in text).split()
+    return [word for word in words if word.startswith("tok") and word.endswith("z")]
 
 
 def test_threads_and_processes_race(location):
