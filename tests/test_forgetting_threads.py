@@ -10,12 +10,12 @@ from typing import Annotated, TypedDict
 from uuid import uuid4
 
 import pytest
+from agents import line
 from checkpointers import KINDS, open_async_saver, open_saver, threads_of
 from helpers import ask, call, exchange, react, run_python, seen, texts, thread
 from langchain_core.messages import AIMessage
 from langgraph.channels.transcript import TranscriptChannel
 from langgraph.checkpoint.memory import InMemorySaver
-from langgraph.graph import START, StateGraph
 
 from conversational import (
     InvalidInputError,
@@ -279,9 +279,10 @@ def test_it_works_under_traffic():
 
 
 def transcript_agent(model, saver):
-    builder = StateGraph(TypedDict("State", {"messages": Annotated[list, TranscriptChannel]}))
-    builder.add_node("answer", lambda state: {"messages": [model.invoke(state["messages"])]})
-    return builder.add_edge(START, "answer").compile(saver)
+    def answer(state):
+        return {"messages": [model.invoke(state["messages"])]}
+
+    return line(TypedDict("State", {"messages": Annotated[list, TranscriptChannel]}), saver, answer)
 
 
 def with_transcripts(kind):

@@ -39,6 +39,7 @@ class Saver:
         checkpointer = self._reader.checkpointer
 
         async def between_other_turns() -> bool:
+            """An `InMemorySaver` has no lock, and the loop's own readers, such as `alist`, iterate its live tables."""
             return private.delete_from_memory(checkpointer, thread_id)
 
         is_done = (
