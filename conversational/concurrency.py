@@ -11,10 +11,10 @@ import queue
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
-from typing import ParamSpec, Protocol, TypeVar
+from contextlib import contextmanager, suppress
+from typing import Any, ParamSpec, Protocol, TypeVar
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -37,6 +37,23 @@ def _pool(pid: int) -> ThreadPoolExecutor:
 async def in_thread(work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
     call = functools.partial(contextvars.copy_context().run, work, *args, **kwargs)
     return await asyncio.wrap_future(_pool(os.getpid()).submit(call))
+
+
+def call_either(target: Any, method: str, loop: asyncio.AbstractEventLoop | None, *args: Any, **kwargs: Any) -> Any:
+    """Call a method, and read to its end an iterator that it returns.
+
+    With the `loop` of an async caller, this is for another thread, and prefers the twin whose name begins with "a".
+    """
+
+    async def call_async() -> Any:
+        result = getattr(target, f"a{method}")(*args, **kwargs)
+        return [item async for item in result] if isinstance(result, AsyncIterator) else await result
+
+    if loop:
+        with suppress(NotImplementedError):  # It has only the sync methods.
+            return asyncio.run_coroutine_threadsafe(call_async(), loop).result()
+    result = getattr(target, method)(*args, **kwargs)
+    return list(result) if isinstance(result, Iterator) else result
 
 
 class _Helpers:

@@ -62,6 +62,17 @@ class ThreadGuard:
         return any(not self._histories[name].is_empty for name in self._own_sessions)
 
     @property
+    def marks(self) -> set[str]:
+        """One for each of the thread's sessions that has had an erasure. The next one changes it."""
+        return {mark for name in self._own_sessions if (mark := self._histories[name].mark)}
+
+    @property
+    def is_current(self) -> bool:
+        """Whether the turn began after all of those, so that it has nothing from before them."""
+        history = self._histories.get(self._ids.session_id)
+        return history is not None and history.count == self.seen and not self.errors
+
+    @property
     def is_deleted(self) -> bool:
         """Whether `chat.forget` has deleted this thread, so that all that it holds was written again by a late turn."""
         mark = deletion_of(self._root or "")
@@ -140,9 +151,36 @@ class ThreadGuard:
                 return loss_of(self._memory._log, request, self._ids.session_id) is not Loss.NOTHING
         return self.is_forgotten
 
-    def touched_in(self, messages: Keyed) -> set[str]:
-        """For another copy of the thread: the keys of every turn that an erasure has touched. It does no I/O."""
-        return set(revising.revise_turns(messages, self._erased, (), lambda: Held([])))
+    def revise_inner(self, messages: Keyed, running: Keyed, *, is_behind: bool) -> Revisions:
+        """For the thread of a graph inside the agent. `running` is the turn of it that goes on, if one does.
+
+        What that graph was told in other words cannot be traced. So if it `is_behind` an erasure, it keeps only what
+        the agent's own thread shows, or the memory holds.
+        """
+        revisions: Revisions = {}
+        if not self._ledger or not self._own_sessions:
+            return revisions
+        with self._reporting():
+            held = functools.cache(self._held)
+            earlier = {key: message for key, message in messages.items() if key not in running}
+            shown = revising.revised(self._earlier | self._question | self._work, self.revisions)
+            own = {key for key in messages if key not in shown and digest(key) not in self._erased}
+            untraced = own - held().by_key.keys() if is_behind else set()
+            revisions |= revising.revise_turns(earlier, self._erased, untraced, held)
+            asked = {key: message for key, message in running.items() if message.type == "human"}
+            if self.is_forgotten and is_behind:
+                revisions |= revising.revise_work(running)
+            else:
+                asked = {key: item for key, item in asked.items() if is_summary(item) and key in untraced}
+            revisions |= revising.revise_question(asked, set(map(digest, asked)), held()) if asked else {}
+            # Its input may bring these again, and any that it no longer had would then come last.
+            revisions |= {key: shown[key] for key in revisions if key in shown}
+
+            quoted = list(revising.sessions_quoted(messages))
+            self._memory._expire([name for name in quoted if name not in self._histories])
+            searches = revising.revise_searches(revising.revised(messages, revisions), self._ledger.histories(quoted))
+            revisions |= searches
+        return {key: new for key, new in revisions.items() if new != messages[key]}
 
     def held_of(self, message_ids: Collection[str]) -> list[str]:
         """Those that the turn's session has."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import re
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -19,6 +20,9 @@ from conversational.records import Recall
 
 # How the id of every injected message begins.
 RECALLED = "recalled-memory-"
+# The preface, in a text that was made from the question. A node may have changed its case and spacing, or cut it.
+_OPENING = r"\s+".join(map(re.escape, prompt.OPENING.split()))
+PREFACE = re.compile(rf"({_OPENING}.*?(?:{prompt.CLOSE}|\Z))(?:\n\n| )?", re.DOTALL | re.IGNORECASE)
 
 
 class Shown(NamedTuple):
@@ -94,13 +98,9 @@ class Injection:
         pairs = list(with_keys(map(peek, items)))
         # With no id, the question may read like an earlier message that a node has dropped since.
         question = next((key for key, message in reversed(pairs) if isinstance(message, HumanMessage)), None)
-        revised = []
-        for item, (key, _) in zip(items, pairs, strict=True):
-            if key not in self.revisions or (key == question and not has_id(key)):
-                revised.append(item)
-            elif message := self.revisions[key]:
-                revised.append(_in_form_of(item, [message])[0].item)
-        return revised
+        return with_revisions(
+            items, {key: new for key, new in self.revisions.items() if key != question or has_id(key)}
+        )
 
     def apply(self, items: Sequence[Any], question: int | None) -> list[Shown]:
         """The view of `items`, whose question is at that position. They may be messages, dicts or pairs."""
@@ -135,6 +135,16 @@ class Injection:
             elif not message or message.id not in ids:
                 kept.append(shown)
         return kept
+
+
+def with_revisions(items: Sequence[Any], revisions: Revisions) -> list[Any]:
+    revised = []
+    for item, (key, _) in zip(items, with_keys(map(peek, items)), strict=True):
+        if key not in revisions:
+            revised.append(item)
+        elif message := revisions[key]:
+            revised.append(_in_form_of(item, [message])[0].item)
+    return revised
 
 
 def position_of(asked: Sequence[BaseMessage], items: Sequence[Any]) -> int | None:
@@ -174,6 +184,30 @@ def without_preface(message: BaseMessage) -> BaseMessage:
     if isinstance(message.content, str):
         return message.model_copy(update={"content": text.partition(prompt.CLOSE)[2].removeprefix("\n\n")})
     return message.model_copy(update={"content": message.content[1:]})
+
+
+def outdated_in(messages: Keyed, current: Sequence[Injection]) -> Revisions:
+    """For a thread that has saved a model's view: take out what was recalled then, unless `current` has it too."""
+    recalled = {wording(message) for injection in current for message in (*injection.front, *injection.late)}
+    blocks = {text for _, text in recalled} | {injection.preface for injection in current}
+    revisions: Revisions = {}
+    for key, message in messages.items():
+        block = PREFACE.search(text_of(message)) if message.type in ("human", "system") else None
+        if key.startswith(RECALLED):
+            if wording(message) not in recalled:
+                revisions[key] = None
+        elif block and block[1] not in blocks:
+            rest = without_block(message, lambda text: PREFACE.sub("", text))
+            revisions[key] = rest if rest.content else None
+    return revisions
+
+
+def without_block(message: BaseMessage, lift: Callable[[str], str]) -> BaseMessage:
+    """`lift` takes the memory's block out of a text. A part of the content that held only that goes."""
+    lifted = replay.with_texts(message, lift)
+    if isinstance(lifted.content, list):
+        lifted.content = [block for block in lifted.content if block != {"type": "text", "text": ""}]
+    return lifted
 
 
 def _prefaced(message: BaseMessage, block: str) -> BaseMessage:

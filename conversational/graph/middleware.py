@@ -13,6 +13,7 @@ from uuid import uuid4
 from langchain.agents.middleware import AgentMiddleware, AgentState, ModelRequest
 from langchain.agents.middleware.types import ExtendedModelResponse, OmitFromInput, OmitFromOutput, PrivateStateAttr
 from langchain_core.messages import RemoveMessage
+from langchain_core.runnables import RunnableConfig
 from langgraph.channels import UntrackedValue
 from langgraph.config import get_config
 from langgraph.types import Command
@@ -21,6 +22,8 @@ from conversational.backends import Location
 from conversational.concurrency import in_thread
 from conversational.errors import ConversationalError, InvalidInputError
 from conversational.graph.admission import admit
+from conversational.graph.inner_threads import InnerThreads, depth_of
+from conversational.graph.lent_checkpointer import lent
 from conversational.graph.start import Marker, Thread, mended, next_branch, resume_turn, start_turn, thread_id_of
 from conversational.graph.turn import RunningTurn, as_memory, blank_report, outer_ids
 from conversational.graph.turn_messages import Keyed, keyed, latest_request, open_question
@@ -159,11 +162,13 @@ class MemoryMiddleware(AgentMiddleware[MemoryState, Any, Any]):
             return self._response(await handler(self._request(request, turn)), request.state, turn)
 
     def wrap_tool_call(self, request: Any, handler: Callable[[Any], Any]) -> Any:
-        with _entered(self._recall_or_observe(request.state)):
+        with _entered(turn := self._recall_or_observe(request.state)):
+            _lend_checkpointer(request.runtime.config, turn)
             return handler(request)
 
     async def awrap_tool_call(self, request: Any, handler: Callable[[Any], Awaitable[Any]]) -> Any:
-        with _entered(await in_thread(self._recall_or_observe, request.state)):
+        with _entered(turn := await in_thread(self._recall_or_observe, request.state)):
+            _lend_checkpointer(request.runtime.config, turn)
             return await handler(request)
 
     def after_agent(self, state: MemoryState, runtime: Any) -> dict[str, Any] | None:
@@ -190,6 +195,14 @@ class _Entry:
         self.lock = threading.Lock()
         self.turn: RunningTurn | None = None
         self.error: ConversationalError | None = None
+
+
+def _lend_checkpointer(config: RunnableConfig, turn: RunningTurn | None) -> None:
+    """To any graph that a tool calls. Each call has a config of its own, which is one node deeper than the agent."""
+    if turn:
+        configurable = config["configurable"]
+        threads = InnerThreads(turn, thread_id_of(configurable), depth_of(configurable) - 1)
+        config["configurable"] = configurable | lent(configurable, threads)
 
 
 def _name_of_run(state: Any) -> str:

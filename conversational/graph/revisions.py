@@ -147,6 +147,10 @@ def quoted_in(message: BaseMessage) -> list[tuple[str, str]] | None:
     return artifact.get(QUOTED) if isinstance(artifact, dict) else None
 
 
+def sessions_quoted(messages: Keyed) -> set[str]:
+    return {session_id for message in messages.values() for session_id, _ in quoted_in(message) or ()}
+
+
 def revise_searches(messages: Keyed, histories: Mapping[str, History]) -> Revisions:
     """Empty each result of `search_memory` that may quote what is erased. `histories` has the sessions it quotes."""
     revisions: Revisions = {}

@@ -117,6 +117,9 @@ class RunningTurn:
         self.keeper = Keeper(self._formatter_of, self._store_actions)
         self._watcher = ToolWatcher(lambda parent: self.keep) if self.keeps_actions else None
 
+    def with_outer_turns(self) -> list[RunningTurn]:
+        return [self, *(self._outer.with_outer_turns() if self._outer else ())]
+
     @property
     def keeps_actions(self) -> bool:
         return bool(self.options.remember_tools) and self.options.enabled and self.options.store

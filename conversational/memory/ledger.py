@@ -71,12 +71,15 @@ class Erasure(NamedTuple):
 
 
 class History:
-    """All of one session's erasures."""
+    """All of one session's erasures, in order, under their keys."""
 
-    def __init__(self, erasures: Sequence[Erasure] = ()) -> None:
+    def __init__(self, erasures: Mapping[str, Erasure]) -> None:
         self.is_empty = not erasures
-        self.digests = {item for erasure in erasures for item in erasure.digests}
-        self._asked = [erasure for erasure in erasures if not erasure.is_echo]
+        self.digests = {item for erasure in erasures.values() for item in erasure.digests}
+        asked = {key: erasure for key, erasure in erasures.items() if not erasure.is_echo}
+        self._asked = list(asked.values())
+        # What tells these erasures from an earlier or later state of them, and from any other session's.
+        self.mark = digest(next(iter(asked)), str(len(asked))) if asked else None
 
     @property
     def count(self) -> int:
@@ -127,9 +130,9 @@ class Ledger:
 
     def histories(self, session_ids: Iterable[str]) -> dict[str, History]:
         names = {_scope("erased", session_id): session_id for session_id in session_ids}
-        erasures: dict[str, list[Erasure]] = {session_id: [] for session_id in names.values()}
-        for scope, _, value in sorted(self._log.read_ledger(names)) if names else ():
-            erasures[names[scope]].append(Erasure(*json.loads(value)))
+        erasures: dict[str, dict[str, Erasure]] = {session_id: {} for session_id in names.values()}
+        for scope, key, value in sorted(self._log.read_ledger(names)) if names else ():
+            erasures[names[scope]][key] = Erasure(*json.loads(value))
         return {session_id: History(found) for session_id, found in erasures.items()}
 
     def record(self, session_id: str, erasure: Erasure) -> None:

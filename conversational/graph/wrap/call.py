@@ -13,6 +13,7 @@ from uuid import NAMESPACE_OID, uuid4, uuid5
 
 from langchain_core.messages import RemoveMessage
 from langchain_core.runnables import RunnableConfig
+from langgraph.checkpoint.base import BaseCheckpointSaver
 from langgraph.constants import START
 from langgraph.errors import ParentCommand
 from langgraph.graph.message import REMOVE_ALL_MESSAGES
@@ -20,13 +21,15 @@ from langgraph.types import Command
 
 from conversational.errors import InvalidInputError, with_frames
 from conversational.graph.admission import admit
+from conversational.graph.inner_threads import InnerThreads, depth_of
+from conversational.graph.lent_checkpointer import LentCheckpointer, lent
 from conversational.graph.revisions import revised
 from conversational.graph.start import Start, Thread, resume_turn, start_turn, thread_id_of
-from conversational.graph.state import fields_of, with_fields
+from conversational.graph.state import fields_of
 from conversational.graph.turn import RunningTurn, blank_report, outer_ids
 from conversational.graph.turn_messages import Keyed, already_said, keyed, latest_request
 from conversational.graph.wrap import langgraph_private as private
-from conversational.graph.wrap.adapters import Adapter, merges_by_id
+from conversational.graph.wrap.adapters import Adapter
 from conversational.graph.wrap.checkpoint import MARKER_KEY, OPTIONS_KEY, Checkpoint
 from conversational.graph.wrap.guards import redactor
 from conversational.graph.wrap.langgraph_private import Graph, NodeInfo
@@ -105,6 +108,8 @@ class Call:
             self._configurable[MARKER_KEY] = marker.dumps()
         if self._options.enabled or turn.injection.revisions:
             self._lay_over(turn)
+        if has_checkpointer:
+            self._lend_checkpointer(turn)
         recalled = turn.recalled
         if (
             recalled.tokens
@@ -203,6 +208,15 @@ class Call:
         earlier = (keyed(adapter.pending(ancestor.values)) for ancestor in checkpoint.ancestors)
         return resume_turn(thread, earlier, edited=checkpoint.edited or (checkpoint.finished and bool(added)))
 
+    def _lend_checkpointer(self, turn: RunningTurn) -> None:
+        """The agent passes its checkpointer on to every graph that runs inside it."""
+        configurable = self._config["configurable"]
+        depth = depth_of(configurable) if private.is_nested(self._config) else 0
+        threads = InnerThreads(turn, thread_id_of(configurable), depth)
+        self._configurable |= lent(configurable, threads)
+        if isinstance(own := self.graph.checkpointer, BaseCheckpointSaver):
+            self.graph = private.altered(self.graph, checkpointer=LentCheckpointer(own, threads))
+
     def _lay_over(self, turn: RunningTurn) -> None:
         injection, messages = turn.injection, self._start.messages
         asked = "".join(map(text_of, latest_request(messages).values()))
@@ -222,8 +236,6 @@ class Call:
         return self._turn.entered() if self._turn else nullcontext()
 
     def before_node(self, node: NodeInfo, state: Any, config: RunnableConfig) -> Any:
-        if node.own_channels:
-            return self._with_removals(state, node.own_channels, config)
         if node.top_level:
             self._node_config = config
             self._observe(final=False)
@@ -237,16 +249,6 @@ class Call:
         if self._adapter.is_entrypoint and node.top_level and self._overlay.injection.revisions:
             private.change_previous(config, self._overlay.revise)
         return self._overlay.show(state, was_sent=private.was_sent(config), create=create)
-
-    def _with_removals(self, input: Any, channels: Mapping[str, Any], config: RunnableConfig) -> Any:
-        """A subgraph's own thread takes edits from its input, but would keep the messages that this no longer has."""
-        key = self._adapter.key
-        if not self._turn or not self._turn.guard.has_erasures or not merges_by_id(channels.get(key)):
-            return input
-        given = self._adapter.messages_in(input)
-        kept = keyed(self._adapter.messages_in(private.read_channels(config, [key])))
-        gone = self._turn.guard.touched_in(kept) - keyed(given).keys()
-        return with_fields(input, {key: [*map(RemoveMessage, sorted(gone)), *given]}) if gone else input
 
     def after_node(self, node: NodeInfo, update: Any) -> Any:
         if not self._overlay or not self._changes_state or not node.sees_memory:

@@ -217,8 +217,6 @@ class NodeInfo:
     # False where memory enters further in: at a subgraph's own nodes, or at `create_agent`'s model call.
     sees_memory: bool
     is_edge: bool = False
-    # Only where a subgraph with a thread of its own takes its input: its channels.
-    own_channels: Mapping[str, Any] | None = None
 
 
 class Hooks(Protocol):
@@ -249,10 +247,6 @@ def with_hooks(graph: G, *, top_level: bool = True) -> G:
         elif name != START:
             bound = _Hooked(bound, info)
         nodes[name] = node.copy({"bound": bound, "writers": [_hooked_edge(writer, edge) for writer in node.writers]})
-        if name == START and graph.checkpointer is True and not top_level:
-            # The hook goes around its writers, since a `bound` of its own would show in a trace.
-            entry = replace(info, sees_memory=False, own_channels=graph.channels)
-            vars(nodes[name])["node"] = _Hooked(nodes[name].node, entry)  # type: ignore[arg-type]
     return altered(graph, nodes=nodes)
 
 

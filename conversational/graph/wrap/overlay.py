@@ -13,18 +13,14 @@ from langchain_core.messages import BaseMessage, HumanMessage, RemoveMessage, Sy
 from langgraph.graph.message import REMOVE_ALL_MESSAGES
 from langgraph.types import Command, Overwrite, Send
 
-from conversational.graph.injection import Injection, Shown, peek, with_content_of
+from conversational.graph.injection import PREFACE, Injection, Shown, peek, with_content_of, without_block
 from conversational.graph.state import fields_of, with_fields
 from conversational.graph.wrap.langgraph_private import ROOT
 from conversational.messages import text_of
-from conversational.recall import prompt, replay
 
 _MAX_DEPTH = 8
 # A container with this many more items than the node was shown messages is data, and is not looked into.
 _UNRELATED_ITEMS = 200
-# The preface, in a text that was made from the question. A node may have changed its case and spacing, or cut it.
-_OPENING = r"\s+".join(map(re.escape, prompt.OPENING.split()))
-_PREFACE = re.compile(rf"({_OPENING}.*?(?:{prompt.CLOSE}|\Z))(?:\n\n| )?", re.DOTALL | re.IGNORECASE)
 
 
 class Overlay:
@@ -142,7 +138,7 @@ class Overlay:
     def hide(self, value: Any, depth: int = 0) -> Any:
         """Any value without the memory; the same object if it had none."""
         if isinstance(value, str):
-            return _PREFACE.sub("", value, count=1) if self._find(value) else value
+            return PREFACE.sub("", value, count=1) if self._find(value) else value
         if isinstance(value, bytes | int | float | None) or depth > _MAX_DEPTH or self._is_data(value):
             return value
         if isinstance(value, BaseMessage):
@@ -191,16 +187,13 @@ class Overlay:
 
     def _find(self, text: str) -> re.Match[str] | None:
         """A block that the question came with is the user's own text, or an enclosing wrapper's to lift."""
-        found = _PREFACE.search(text) if self._preface else None
+        found = PREFACE.search(text) if self._preface else None
         return found if found and found[1] not in self._asked else None
 
     def _unprefaced(self, message: BaseMessage) -> BaseMessage:
         if not isinstance(message, HumanMessage) or not self._find(text_of(message)):
             return message
-        lifted = replay.with_texts(message, self.hide)
-        if isinstance(lifted.content, list):
-            lifted.content = [block for block in lifted.content if block != {"type": "text", "text": ""}]
-        return lifted
+        return without_block(message, self.hide)
 
 
 def _copies(items: Sequence[Any], view: Sequence[Shown], by_position: bool) -> list[tuple[int, Shown]]:

@@ -10,6 +10,7 @@ from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import BaseCheckpointSaver, CheckpointTuple
 from langgraph.types import StateSnapshot
 
+from conversational.concurrency import call_either
 from conversational.graph.wrap import langgraph_private as private
 from conversational.graph.wrap.langgraph_private import Graph
 
@@ -75,17 +76,7 @@ class Saver:
             yield from dict.fromkeys(item.config["configurable"]["thread_id"] for item in self.checkpoints(None))
 
     def _call(self, target: Any, method: str, *args: Any, **kwargs: Any) -> Any:
-        async def call_async() -> Any:
-            result = getattr(target, f"a{method}")(*args, **kwargs)
-            return [item async for item in result] if method == "list" else await result
-
-        if self._loop:
-            try:
-                return self._wait(call_async())
-            except NotImplementedError:  # It has only the sync methods.
-                pass
-        result = getattr(target, method)(*args, **kwargs)
-        return list(result) if method == "list" else result
+        return call_either(target, method, self._loop, *args, **kwargs)
 
     def _wait(self, work: Coroutine[Any, Any, T]) -> T:
         # An async checkpointer knows its loop, so that sync code on another thread can use it.

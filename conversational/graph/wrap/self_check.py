@@ -26,8 +26,6 @@ class _Recorder:
     def __init__(self) -> None:
         self.calls: list[str] = []
         self.middleware: Sequence[object] = ()
-        # How many messages a subgraph's own thread had, each time that it began.
-        self.kept: list[int] = []
 
     def running(self) -> AbstractContextManager[None]:
         return nullcontext()
@@ -36,8 +34,6 @@ class _Recorder:
         self.calls.append("edge" if node.is_edge else "node")
         if not node.is_edge:
             self.config = config
-        if node.own_channels:
-            self.kept.append(len(private.read_channels(config, ["messages"])["messages"]))
         return state
 
     def after_node(self, node: private.NodeInfo, update: Any) -> Any:
@@ -53,7 +49,6 @@ class _Recorder:
 
 def check_langgraph() -> None:
     _check(_hooks_work)
-    _check(_subgraph_hook_works)
     if private.may_have_agents():
         _check(_model_hook_works)
 
@@ -81,17 +76,6 @@ def _model_hook_works() -> bool:
     with tracing_context(enabled=False):
         results = [graph.invoke(given, config), asyncio.run(graph.ainvoke(given, config))]
     return all(result["messages"][-1].text == "shown" for result in results) and guard in hooks.middleware
-
-
-def _subgraph_hook_works() -> bool:
-    """Whether a subgraph's own thread can be read before its input is written to it."""
-    inner = StateGraph(MessagesState).add_node("node", lambda state: {}).add_edge(START, "node")
-    outer = StateGraph(MessagesState).add_node("inner", inner.compile(checkpointer=True)).add_edge(START, "inner")
-    graph, hooks = private.with_hooks(outer.compile(InMemorySaver())), _Recorder()
-    config: RunnableConfig = {"configurable": {"thread_id": "check", private.CALL_KEY: hooks}}
-    with tracing_context(enabled=False):
-        graph.invoke({"messages": [HumanMessage("given")]}, config)
-    return hooks.kept == [0]
 
 
 def _hooks_work() -> bool:

@@ -1,0 +1,78 @@
+"""The checkpointer that graphs inside an agent inherit. It revises their threads as they load them.
+
+A node's function or a tool may call any graph, so the checkpointer is the one thing that all of them pass through.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncIterator, Iterator, Mapping
+from typing import Any
+
+from langchain_core.runnables import RunnableConfig
+from langgraph.checkpoint.base import BaseCheckpointSaver, Checkpoint, CheckpointTuple
+
+from conversational.concurrency import in_thread
+from conversational.graph.inner_threads import InnerThreads
+
+# What `LentCheckpointer` answers itself.
+_OWN = frozenset({"_saver", "_threads", "get_tuple", "aget_tuple", "list", "alist", "put", "aput", "with_allowlist"})
+
+
+class LentCheckpointer(BaseCheckpointSaver[Any]):
+    """Stands for `saver` during one call. Every other attribute, and every other thread, is that one's own."""
+
+    def __init__(self, saver: BaseCheckpointSaver[Any], threads: InnerThreads) -> None:
+        self._saver, self._threads = saver, threads
+
+    def __getattribute__(self, name: str) -> Any:
+        if name in _OWN:
+            return object.__getattribute__(self, name)
+        return getattr(self._saver, name)
+
+    def with_allowlist(self, extra_allowlist: Any) -> BaseCheckpointSaver[Any]:
+        return LentCheckpointer(self._saver.with_allowlist(extra_allowlist), self._threads)
+
+    def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
+        saved = self._saver.get_tuple(config)
+        if saved and self._threads.includes(config):
+            return self._threads.loaded(saved, config, self._saver, None)
+        return saved
+
+    async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
+        saved = await self._saver.aget_tuple(config)
+        if saved and self._threads.includes(config):
+            return await in_thread(self._threads.loaded, saved, config, self._saver, asyncio.get_running_loop())
+        return saved
+
+    def list(self, config: RunnableConfig | None, **arguments: Any) -> Iterator[CheckpointTuple]:
+        """A replay finds its checkpoint so. A listing may hold the checkpointer's lock, so it is read to its end."""
+        listed = self._saver.list(config, **arguments)
+        if not config or not self._threads.includes(config):
+            return listed
+        return iter([self._threads.loaded(saved, config, self._saver, None) for saved in [*listed]])
+
+    async def alist(self, config: RunnableConfig | None, **arguments: Any) -> AsyncIterator[CheckpointTuple]:
+        for saved in [item async for item in self._saver.alist(config, **arguments)]:
+            if config and self._threads.includes(config):
+                yield await in_thread(self._threads.loaded, saved, config, self._saver, asyncio.get_running_loop())
+            else:
+                yield saved
+
+    def put(self, config: RunnableConfig, checkpoint: Checkpoint, metadata: Any, new_versions: Any) -> RunnableConfig:
+        return self._saver.put(config, checkpoint, *self._threads.saving(config, checkpoint, metadata, new_versions))
+
+    async def aput(
+        self, config: RunnableConfig, checkpoint: Checkpoint, metadata: Any, new_versions: Any
+    ) -> RunnableConfig:
+        metadata, new_versions = self._threads.saving(config, checkpoint, metadata, new_versions)
+        return await self._saver.aput(config, checkpoint, metadata, new_versions)
+
+
+def lent(configurable: Mapping[str, Any], threads: InnerThreads) -> dict[str, Any]:
+    """The entry by which a config passes a checkpointer on, if it has one, with a `LentCheckpointer` instead."""
+    return {
+        key: LentCheckpointer(value, threads)
+        for key, value in configurable.items()
+        if key.startswith("__") and isinstance(value, BaseCheckpointSaver)
+    }
