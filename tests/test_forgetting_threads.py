@@ -16,6 +16,7 @@ from helpers import ask, call, exchange, react, run_python, seen, texts, thread
 from langchain_core.messages import AIMessage
 from langgraph.channels.transcript import TranscriptChannel
 from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.checkpoint.sqlite import SqliteSaver
 
 from conversational import (
     InvalidInputError,
@@ -209,6 +210,76 @@ def test_it_wins_against_a_running_turn(ending, user, earlier):
     assert texts(model.prompts[-1]) == ["Again"]
 
 
+def forget_during_a_call_to_the_model(chat):
+    chat.forget(user_id="u")
+    threading.Event().wait(0.01)  # A model takes longer to answer than a burst of writes lasts.
+
+
+@pytest.mark.parametrize("user", ["u", "v"])
+@pytest.mark.parametrize(
+    ("saver", "asynchronous"), [*((kind, False) for kind in KINDS), (KINDS[0], True)], indirect=["saver"]
+)
+def test_a_late_turn_leaves_alone_a_conversation_that_has_taken_its_threads_id(saver, user, asynchronous):
+    def reply(messages):
+        if messages[-1].text.startswith("Running"):
+            forget_during_a_call_to_the_model(chat)
+            with ThreadPoolExecutor(1) as pool:
+                pool.submit(chat.invoke, ask("A new start", "new", user_id=user), thread()).result()
+        return "Okay."
+
+    chat = with_memory(react(reply)[1], SimpleMemory(), checkpointer=saver)
+    chat.invoke(ask("Hello", user_id="u"), thread())
+    running = ask("Running, with ZQ41", user_id="u"), thread()
+    if asynchronous:  # With "exit", no write is still under way when the model is called.
+        result = asyncio.run(chat.ainvoke(*running, durability="exit"))
+    else:
+        result = chat.invoke(*running, durability="exit")
+    assert texts(result["messages"][-2:]) == ["Running, with ZQ41", "Okay."]
+    assert texts(chat.get_state(thread()).values["messages"]) == ["A new start", "Okay."]
+    assert "ZQ41" not in repr(list(saver.list(None)))
+
+
+def test_a_write_that_slips_in_after_the_deletion_goes_even_with_such_a_conversation():
+    class Slow(InMemorySaver):
+        def put(self, config, checkpoint, metadata, new_versions):
+            if "ZQ41" in repr(checkpoint):
+                chat.forget(user_id="u")
+                with ThreadPoolExecutor(1) as pool:
+                    pool.submit(chat.invoke, ask("A new start", "new", user_id="v"), thread()).result()
+            return super().put(config, checkpoint, metadata, new_versions)
+
+    chat = with_memory(react(lambda _: "Okay.")[1], SimpleMemory(), checkpointer=(saver := Slow()))
+    chat.invoke(ask("My code is ZQ41", user_id="u"), thread(), durability="exit")
+    assert "ZQ41" not in repr(vars(saver)) and texts(chat.memory.history("new")) == ["A new start", "Okay."]
+
+
+def test_a_late_turn_saves_nothing_even_before_it_ends(saver):
+    def reply(messages):
+        if messages[-1].type == "tool":
+            saved.extend(saver.list(None))
+            return "Okay."
+        forget_during_a_call_to_the_model(chat)
+        return AIMessage("", tool_calls=[call("weather", city="ZQ41")])
+
+    saved, chat = [], with_memory(react(reply)[1], SimpleMemory(), checkpointer=saver)
+    result = chat.invoke(ask("The weather at ZQ41?", user_id="u"), thread(), durability="sync")
+    assert result["messages"][-1].text == "Okay." and saved == []
+
+
+def test_a_late_turn_that_pauses_is_not_taken_for_finished():
+    def reply(messages):
+        if messages[-1].text == "Hello":
+            return "Okay."
+        chat.forget(turn_id=first["memory_report"]["turn_id"])
+        threading.Event().wait(0.01)
+        return AIMessage("", tool_calls=[call("weather", city="Oslo")])
+
+    chat = with_memory(react(reply, interrupt_before=["tools"])[1], SimpleMemory(), checkpointer=InMemorySaver())
+    first = chat.invoke(ask("Hello", user_id="u"), thread())
+    chat.invoke(ask("The weather?", user_id="u"), thread())
+    assert chat.memory.history("s") == [] and threads_of(chat.checkpointer) == set()
+
+
 def test_it_wins_against_a_turn_in_a_process_that_then_dies(db, tmp_path):
     script = """
         import os
@@ -322,10 +393,42 @@ def test_a_subclasss_own_deletion_that_fails_halfway_leaves_no_text():
         def delete_thread(self, thread_id):
             super().delete_thread(thread_id)
 
-    chat, saver, _ = with_transcripts(Own)
+    chat, saver, has_traffic = with_transcripts(Own)
     with pytest.raises(RuntimeError):
         chat.forget(user_id="u")
-    assert "ZQ41" not in repr(vars(saver)) and chat.forget(user_id="u") == 0
+    assert "ZQ41" not in repr(vars(saver))
+    has_traffic.clear()
+    assert chat.forget(user_id="u") == 0
+
+
+@pytest.mark.parametrize("is_taken", [False, True])
+def test_calling_again_finishes_a_deletion_that_failed_after_the_checkpoints_had_gone(is_taken):
+    class Failing(SqliteSaver):
+        def delete_thread(self, thread_id):
+            deletions.append(thread_id)
+            if len(deletions) > 1:
+                return super().delete_thread(thread_id)
+            self.conn.execute("DELETE FROM checkpoints WHERE thread_id = ?", (thread_id,))
+            raise OSError
+
+    def reply(messages):
+        if messages[-1].text == "A new start":  # Its thread has no checkpoint yet.
+            with ThreadPoolExecutor(1) as pool:
+                pool.submit(chat.forget, user_id="u").result()
+        return "Okay."
+
+    deletions = []
+    with Failing.from_conn_string(":memory:") as saver:
+        chat = with_memory(react(reply)[1], SimpleMemory(), checkpointer=saver)
+        chat.invoke(ask("My code is ZQ41", user_id="u"), thread())
+        with pytest.raises(OSError):
+            chat.forget(user_id="u")
+        assert b"ZQ41" in b"".join(row[0] for row in saver.conn.execute("SELECT value FROM writes"))
+        if is_taken:
+            chat.invoke(ask("A new start", "new", user_id="v"), thread(), durability="exit")
+            assert deletions == ["t"]
+        else:
+            assert chat.forget(user_id="u") == 0 and not saver.conn.execute("SELECT * FROM writes").fetchall()
 
 
 def test_a_subclass_is_not_copied():
@@ -363,8 +466,8 @@ def test_it_wins_against_a_running_turn_that_appends_to_a_transcript(earlier):
     chat = with_memory(transcript_agent(model := StandInModel(reply=reply), saver := InMemorySaver()), SimpleMemory())
     for _ in range(earlier):
         chat.invoke(ask("My code is ZQ41", user_id="u"), thread())
-    with pytest.raises(ValueError, match="transcript"):  # LangGraph will not append to one that has gone.
-        chat.invoke(ask("Running, with ZQ41", user_id="u"), thread(), durability="sync")
+    result = chat.invoke(ask("Running, with ZQ41", user_id="u"), thread(), durability="sync")
+    assert result["messages"][-1].text == "Okay."
     assert "ZQ41" not in repr(vars(saver)) and chat.memory.sessions() == []
     chat.invoke(ask("Again", user_id="u"), thread())
     assert texts(model.prompts[-1]) == ["Again"]

@@ -347,10 +347,13 @@ def test_it_is_followed_inside_a_wrap_that_is_itself_a_subgraph(memory):
 
 
 def test_a_graph_that_has_the_two_nodes_is_wrapped_with_memory_off_for_this(memory):
+    class State(MessagesState):
+        session_id: str
+        user_id: str
+
     model, agent = expert()
     steps = [("recall", MemoryRecall(memory)), ("agent", agent), ("store", MemoryStore(memory))]
-    state = TypedDict("State", {"messages": Annotated[list, add_messages], "session_id": str, "user_id": str})
-    wired = StateGraph(state).add_sequence(steps).add_edge(START, "recall").compile(InMemorySaver())
+    wired = StateGraph(State).add_sequence(steps).add_edge(START, "recall").compile(InMemorySaver())
     chat = with_memory(wired, memory, enabled=False)
     say(chat, "First", "My code is ZQ41", "Later")
     forget(memory, "My code is ZQ41")

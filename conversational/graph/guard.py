@@ -13,7 +13,7 @@ from conversational.graph.ids import Ids
 from conversational.graph.revisions import Held, Revisions
 from conversational.graph.start import Start, Thread
 from conversational.graph.turn_messages import Keyed, has_id, is_summary
-from conversational.memory.ledger import Erasure, History, Ledger, Link, Loss, Sight, deletion_of, digest, new_link
+from conversational.memory.ledger import Erasure, History, Ledger, Link, Loss, Sight, digest, new_link
 from conversational.memory.memory import Memory
 from conversational.memory.receipts import StoreRequest
 from conversational.memory.storing import loss_of
@@ -75,8 +75,7 @@ class ThreadGuard:
     @property
     def is_deleted(self) -> bool:
         """Whether `chat.forget` has deleted this thread, so that all that it holds was written again by a late turn."""
-        mark = deletion_of(self._root or "")
-        return any(mark in self._histories[name].digests for name in self._own_sessions)
+        return self.has_erasures and bool(self.look_for_deletion())
 
     def open(self, start: Start, earlier: Keyed, question: Keyed, *, began_earlier: bool) -> None:
         """Link the thread, and follow what has been erased since it was last used."""
@@ -107,11 +106,13 @@ class ThreadGuard:
                 if any(history.count != before[name] for name, history in self._histories.items()):
                     self._follow(before, began_earlier=True)
 
-    def was_deleted_meanwhile(self) -> bool:
-        if self._ledger and self._own_sessions:
-            with self._reporting():
-                self._histories |= self._ledger.histories(self._own_sessions)
-        return self.is_deleted
+    def look_for_deletion(self) -> bool | None:
+        """Whether `chat.forget` has marked the thread by now. None if the ledger cannot be read."""
+        if not self._ledger or not self._root:
+            return False
+        with self._reporting():
+            return self._ledger.is_deleted(self._root)
+        return None
 
     def sight(self) -> Sight | None:
         if not self._histories:

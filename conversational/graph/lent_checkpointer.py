@@ -13,25 +13,16 @@ from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import BaseCheckpointSaver, Checkpoint, CheckpointTuple
 
 from conversational.concurrency import in_thread
+from conversational.graph.forwarding_checkpointer import ForwardingCheckpointer
 from conversational.graph.inner_threads import InnerThreads
 
-# What `LentCheckpointer` answers itself.
-_OWN = frozenset({"_saver", "_threads", "get_tuple", "aget_tuple", "list", "alist", "put", "aput", "with_allowlist"})
 
-
-class LentCheckpointer(BaseCheckpointSaver[Any]):
-    """Stands for `saver` during one call. Every other attribute, and every other thread, is that one's own."""
+class LentCheckpointer(ForwardingCheckpointer):
+    """Stands for `saver` during one call. The agent's own checkpoints, and any other thread's, pass unchanged."""
 
     def __init__(self, saver: BaseCheckpointSaver[Any], threads: InnerThreads) -> None:
-        self._saver, self._threads = saver, threads
-
-    def __getattribute__(self, name: str) -> Any:
-        if name in _OWN:
-            return object.__getattribute__(self, name)
-        return getattr(self._saver, name)
-
-    def with_allowlist(self, extra_allowlist: Any) -> BaseCheckpointSaver[Any]:
-        return LentCheckpointer(self._saver.with_allowlist(extra_allowlist), self._threads)
+        super().__init__(saver)
+        self._threads = threads
 
     def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         saved = self._saver.get_tuple(config)

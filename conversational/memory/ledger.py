@@ -4,6 +4,7 @@ It holds no text. Its entries are grouped in scopes, each named by a kind and th
 
     thread:, session:, user:   a `Link`, under each of its three ids
     erased:                    a session's `Erasure`s, in the order of their keys
+    deleted:                   that `chat.forget` has deleted the thread of this root, or is about to
     doomed:                    the links whose threads a `chat.forget` has yet to delete
     refused:                   the ids of the messages that refused calls have left in a thread
     searches                   which checkpointers have been searched for threads that have no link
@@ -36,11 +37,6 @@ def digest(*ids: str | None) -> str:
 
 def id_in_thread(record: Record) -> str:
     return annotations_of(record).alias or record.id.partition(FORK_MARK)[0]
-
-
-def deletion_of(root: str) -> str:
-    """What stands among the erased ids for a thread that `chat.forget` has deleted."""
-    return digest("thread", root)
 
 
 class Link(NamedTuple):
@@ -161,6 +157,12 @@ class Ledger:
     def unlink(self, links: Collection[Link]) -> None:
         places = [(scope, link.key) for link in links for scope in _scopes_of(link)]
         self._log.write_ledger(dict.fromkeys(places + [(_SEARCHES, digest(link.thread_id)) for link in links]))
+
+    def mark_deleted(self, roots: Iterable[str]) -> None:
+        self._log.write_ledger({(_scope("deleted", root), "-"): "-" for root in roots})
+
+    def is_deleted(self, root: str) -> bool:
+        return bool(self._log.read_ledger([_scope("deleted", root)]))
 
     def doomed(self, request: str) -> list[Link]:
         """The links that a call with these filters has marked, and not lived to deal with."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import logging
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -19,7 +18,7 @@ from langgraph.errors import ParentCommand
 from langgraph.graph.message import REMOVE_ALL_MESSAGES
 from langgraph.types import Command
 
-from conversational.errors import InvalidInputError, with_frames
+from conversational.errors import InvalidInputError
 from conversational.graph.admission import admit
 from conversational.graph.inner_threads import InnerThreads, depth_of
 from conversational.graph.lent_checkpointer import LentCheckpointer, lent
@@ -34,14 +33,13 @@ from conversational.graph.wrap.checkpoint import MARKER_KEY, OPTIONS_KEY, Checkp
 from conversational.graph.wrap.guards import redactor
 from conversational.graph.wrap.langgraph_private import Graph, NodeInfo
 from conversational.graph.wrap.overlay import Overlay
+from conversational.graph.wrap.own_thread import OwnThread
 from conversational.graph.wrap.saver import Saver
 from conversational.graph.wrap.stream import Relay
 from conversational.memory.memory import Memory
 from conversational.messages import text_of
 from conversational.options import Options
 from conversational.recall.replay import without_signed_thinking
-
-logger = logging.getLogger("conversational")
 
 
 class Call:
@@ -80,6 +78,9 @@ class Call:
         self._thread_id = thread_id_of(self._config["configurable"]) if keeps_thread else None
         if self._thread_id:  # A run makes it a string, and `get_state` does not.
             self._config["configurable"]["thread_id"] = self._thread_id
+        self._own_thread = None
+        if self._thread_id and saver.is_present and not private.is_nested(self._config):
+            self._own_thread = OwnThread(saver, self._thread_id)
         # The thread's messages before the call, and how the turn begins.
         self._held: Keyed = {}
         self._start = Start({}, {}, [])
@@ -96,7 +97,7 @@ class Call:
         turn = self._open(
             given, Checkpoint.read(self._saver.get_state, self._config) if self._thread_id else Checkpoint()
         )
-        if turn.guard.is_deleted and self._delete_thread():
+        if self._own_thread and turn.guard.is_deleted and self._own_thread.delete():
             turn = self._open(given, Checkpoint())
         self._turn = turn
         turn.recall(self._adapter.placement(turn.options.placement))
@@ -215,6 +216,7 @@ class Call:
         threads = InnerThreads(turn, thread_id_of(configurable), depth)
         self._configurable |= lent(configurable, threads)
         if isinstance(own := self.graph.checkpointer, BaseCheckpointSaver):
+            own = self._own_thread.fenced(own, turn) if self._own_thread else own
             self.graph = private.altered(self.graph, checkpointer=LentCheckpointer(own, threads))
 
     def _lay_over(self, turn: RunningTurn) -> None:
@@ -307,23 +309,13 @@ class Call:
             self.delete_if_forgotten()
 
     def delete_if_forgotten(self) -> None:
-        """However the turn ends: if `chat.forget` has deleted its thread meanwhile, it has written that again."""
-        if self._turn and self._thread_id and self._turn.guard.was_deleted_meanwhile():
-            self._delete_thread()
-
-    def _delete_thread(self) -> bool:
-        if not self._thread_id or not self._saver.is_present or private.is_nested(self._config):
-            return False
-        try:
-            self._saver.delete_thread(self._thread_id)
-        except Exception as error:  # A checkpointer can raise anything. The next turn tries again.
-            logger.warning("A forgotten thread could not be deleted. Call forget again. %s", with_frames(error))
-            return False
-        return True
+        """However the turn ends: if `chat.forget` has deleted its thread meanwhile, nothing of it may remain."""
+        if self._turn and self._own_thread:
+            self._own_thread.delete_if_forgotten(self._turn)
 
     def _has_nothing_left(self) -> bool:
         """Whether the run that just stopped did so at a breakpoint after its last step."""
-        if not self._thread_id:
+        if not self._thread_id or (self._own_thread and self._own_thread.has_stopped_saving):
             return False
         latest = {key: value for key, value in self._config["configurable"].items() if key != "checkpoint_id"}
         return not self._saver.get_state({"configurable": latest}).tasks

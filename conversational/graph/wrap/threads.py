@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from conversational.backends.in_process import InProcessBackend
@@ -15,7 +16,7 @@ from conversational.graph.wrap.checkpoint import MARKER_KEY, OPTIONS_KEY
 from conversational.graph.wrap.saver import Saver
 from conversational.inputs import UNSET, filter_id
 from conversational.memory.erasure import Filter
-from conversational.memory.ledger import Erasure, Ledger, Link, deletion_of, digest, new_link
+from conversational.memory.ledger import Erasure, Ledger, Link, digest, new_link
 from conversational.memory.memory import Memory
 from conversational.memory.receipts import ERASE, ErasureReceipt
 
@@ -35,7 +36,7 @@ class ThreadEraser:
     """One call of `chat.forget`.
 
     The memory goes first, and says what it erased. Each thread that holds any of that is then marked in the ledger
-    before it is deleted. So a turn that is running on it deletes it again, and so does a second call after a failure.
+    before it is deleted. So a turn that is running on it stops saving, and a second call finishes after a failure.
     """
 
     def __init__(self, memory: Memory, saver: Saver, adapter: Adapter, filters: Mapping[str, Any]) -> None:
@@ -85,11 +86,18 @@ class ThreadEraser:
         links = self._links()
         self._doom([link for link in links if self._is_covered(link) or self._holds_erased(link)])
         doomed = self._ledger.doomed(self._request)
+        deleted: set[str] = set()
         for link in doomed:
-            if (found := self._find(link.thread_id)) and self._is_same_thread(link, found):
+            found, linked = self._find(link.thread_id), self._ledger.links(thread_id=link.thread_id)
+            if found and self._is_same_thread(link, found):
                 self._saver.delete_thread(link.thread_id)
-                same = self._ledger.links(thread_id=link.thread_id)
-                self._ledger.unlink([link, *(other for other in same if other.root == link.root)])
+                self._ledger.unlink([link, *(other for other in linked if other.root == link.root)])
+            elif not found and link.thread_id not in deleted and all(other.root == link.root for other in linked):
+                # With no checkpoint, it may still have an inner graph's, or what a failed deletion left. A conversation
+                # that has taken its id is linked before it writes anything.
+                with suppress(NotImplementedError):
+                    self._saver.delete_thread(link.thread_id)
+            deleted.add(link.thread_id)
         self._ledger.set_doomed(self._request, doomed, are_pending=False)
         for name in self._sessions():
             self._delete_bare_thread(name)
@@ -127,11 +135,12 @@ class ThreadEraser:
         """With no checkpointer at hand, their threads are only never shown again."""
         pending = self._ledger.doomed(self._request)
         links = [link for link in links if link not in pending]
+        if links and self._saver.is_present:
+            self._ledger.mark_deleted(link.root for link in links)
         for link in links:
-            marks = [deletion_of(link.root)] if self._saver.is_present else []
             own = [other for other in self._ledger.links(thread_id=link.thread_id) if other.root == link.root]
             for name in {other.session_id for other in own}:
-                self._ledger.record(name, Erasure(marks, is_whole=self._is_whole and name == link.session_id))
+                self._ledger.record(name, Erasure([], is_whole=self._is_whole and name == link.session_id))
         if self._saver.is_present:
             self._ledger.set_doomed(self._request, links, are_pending=True)
 
