@@ -15,6 +15,7 @@ import pytest
 from checkpointers import KINDS, open_saver
 from helpers import WordHash, ask, thread
 from langchain.agents import create_agent
+from langgraph.graph import START, MessagesState, StateGraph
 
 from conversational import InvalidInputError, SessionOwnerError, VectorMemory, with_memory
 from conversational.testing import StandInModel
@@ -28,12 +29,15 @@ FOR_ONE_CALL = [{}, {}, {}, {"store": False}, {"enabled": False}, {"metadata": {
 class World:
     """Two workers, each with its own memory and agents, on one log and one checkpointer."""
 
-    def __init__(self, memories, saver):
+    def __init__(self, memories, saver, is_inner):
         self.clock, self.numbers = itertools.count(), itertools.count()
         # When each question's turn began; when each token's erasure was complete; and every prompt's tokens.
         self.began, self.erased, self.prompts = {}, {}, []
         self.turn_locks = defaultdict(threading.Lock)
-        agent = create_agent(StandInModel(reply=self.reply), checkpointer=saver)
+        agent = inner = create_agent(StandInModel(reply=self.reply), checkpointer=is_inner or saver)
+        if is_inner:  # It has a thread of its own, and a node's function calls it.
+            builder = StateGraph(MessagesState).add_node("consult", lambda state: inner.invoke(state))
+            agent = builder.add_edge(START, "consult").compile(saver)
         self.workers = [
             {
                 name: with_memory(agent, memory, profile=True, metadata={"agent": name}, where={"agent": name})
@@ -107,9 +111,9 @@ class World:
         self.note_erased(said)
 
 
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize(("seed", "is_inner"), [(0, False), (1, False), (2, True)])
 @pytest.mark.parametrize("kind", KINDS)
-def test_no_prompt_has_foreign_filtered_or_erased_text(kind, seed, request):
+def test_no_prompt_has_foreign_filtered_or_erased_text(kind, seed, is_inner, request):
     def slow_embedder():
         embedder = WordHash()
         embedder.before = lambda texts: threading.Event().wait(0.01)
@@ -127,7 +131,7 @@ def test_no_prompt_has_foreign_filtered_or_erased_text(kind, seed, request):
         VectorMemory(location, embedder=slow_embedder(), related_cosine=0.3) as second,
         ThreadPoolExecutor(4) as pool,
     ):
-        world = World([first, second], saver)
+        world = World([first, second], saver, is_inner)
         list(pool.map(work, range(4)))
 
     shown = [(question, token) for question, tokens in world.prompts for token in tokens]

@@ -25,8 +25,9 @@ from conversational.graph.admission import admit
 from conversational.graph.inner_threads import InnerThreads, depth_of
 from conversational.graph.lent_checkpointer import lent
 from conversational.graph.start import Marker, Thread, mended, next_branch, resume_turn, start_turn, thread_id_of
-from conversational.graph.turn import RunningTurn, as_memory, blank_report, outer_ids
+from conversational.graph.turn import RunningTurn, as_memory, outer_ids
 from conversational.graph.turn_messages import Keyed, keyed, latest_request, open_question
+from conversational.graph.turn_state import blank_report
 from conversational.memory.memory import Memory
 from conversational.options import OptionArgs, Options
 
@@ -81,7 +82,7 @@ class MemoryMiddleware(AgentMiddleware[MemoryState, Any, Any]):
         turn.check_thread()
         # With no thread, the marker only takes the ids and the question to the next hook.
         marker = turn.marker() or Marker(
-            turn.ids, next_branch(None, follows=True), list(start.question), wordings=turn.wordings
+            turn.ids, next_branch(None, follows=True), list(start.question), wordings=turn.start.wordings
         )
         record = {"marker": marker.dumps(), "finished": False, "options": turn.options.changes_from(self._options)}
         update: dict[str, Any] = {"memory_turn": record, "memory_run": run, "memory_report": blank_report()}
@@ -125,7 +126,7 @@ class MemoryMiddleware(AgentMiddleware[MemoryState, Any, Any]):
                 turn.check_thread(began_earlier=True)
                 turn.recall()
                 if turn.options.store_unfinished:  # No hook is called when a stream is closed, so this cannot wait.
-                    turn.store(finished=False)
+                    turn.storer.store(finished=False)
                 entry.turn = turn
         entry.turn.messages.observe(state["messages"])
         return entry.turn
@@ -178,7 +179,7 @@ class MemoryMiddleware(AgentMiddleware[MemoryState, Any, Any]):
         with self._lock:
             self._running.pop(_name_of_run(state), None)
         if turn:
-            turn.store()
+            turn.storer.store()
         marker = latest.dumps() if turn and (latest := turn.marker()) else record["marker"]
         last = next(reversed(keyed(state["messages"][-1:])), None)
         report = turn.report if turn else blank_report()

@@ -25,8 +25,9 @@ from conversational.graph.ids import Ids
 from conversational.graph.injection import RECALLED, without_preface
 from conversational.graph.start import Marker, Start, Thread, next_branch, start_turn, thread_id_of
 from conversational.graph.state import fields_of
-from conversational.graph.turn import Opening, RunningTurn, as_memory, blank_report
+from conversational.graph.turn import RunningTurn, as_memory
 from conversational.graph.turn_messages import Keyed, as_asked, earlier_than, keyed, latest_request, open_question
+from conversational.graph.turn_state import Opening, blank_report
 from conversational.graph.watching import run_tree
 from conversational.memory.ledger import digest
 from conversational.memory.memory import Memory
@@ -105,9 +106,9 @@ class MemoryRecall(_Node):
         turn.check_thread()
         turn.recall()
         if options.store_unfinished:  # No node is called when a stream is closed, so this cannot wait.
-            turn.store(finished=False)
+            turn.storer.store(finished=False)
         if turn.keeps_actions:
-            run_tree().watch_graph_of(run, turn.keep)
+            run_tree().watch_graph_of(run, turn.storer.keep)
         changes = options.changes_from(self._options)
         _hand_over(turn, changes)
         # For the store node, which may run in a later call, and takes both out again. Without `question`, a message
@@ -161,10 +162,10 @@ class MemoryStore(_Node):
         turn = RunningTurn(self.memory, Admission(ids, options), Start(messages, question, earlier), thread)
         if handed:
             turn.opening, turn.guard = handed.opening, handed.guard
-            turn.keeper = handed.keeper or turn.keeper
+            turn.storer.keeper = handed.keeper or turn.storer.keeper
         turn.report |= report
         turn.messages.observe(messages.values())
-        turn.store()
+        turn.storer.store()
         if not options.enabled:
             return {"memory_report": turn.report}
         return {"messages": Overwrite(list(messages.values())), "memory_report": turn.report}
@@ -196,9 +197,9 @@ def _hand_over(turn: RunningTurn, changes: Mapping[str, Any]) -> None:
     handed = _Handed(
         turn.opening,
         turn.guard,
-        turn.keeper if turn.keeps_actions else None,
+        turn.storer.keeper if turn.keeps_actions else None,
         question,
-        turn.wordings,
+        turn.start.wordings,
         switches,
         turn.options.metadata,
     )

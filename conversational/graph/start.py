@@ -16,6 +16,7 @@ from conversational.graph.turn_messages import (
     Keyed,
     already_said,
     as_asked,
+    digest_of_words,
     earlier_than,
     keyed,
     latest_request,
@@ -104,6 +105,10 @@ class Start:
     removed: list[str] = field(default_factory=list)
     # Results for a tool call that a cancelled run left open.
     added: list[ToolMessage] = field(default_factory=list)
+
+    @property
+    def wordings(self) -> list[str]:
+        return [digest_of_words(message) for message in self.question.values()]
 
 
 def thread_id_of(configurable: Mapping[str, Any]) -> str | None:

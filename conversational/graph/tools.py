@@ -45,8 +45,8 @@ def _filters() -> dict[str, Any]:
 def _erase_mentions(memory: Memory, words: str) -> str:
     turn = _turn()
     # Whatever comes of it, the request names the secret.
-    turn.is_secret = True
-    if turn_id := turn.report["turn_id"] or turn.keeper.turn_id:
+    turn.storer.is_secret = True
+    if turn_id := turn.report["turn_id"] or turn.storer.keeper.turn_id:
         memory.forget(session_id=turn.ids.session_id, turn_id=turn_id)
         turn.report |= {"stored": False, "turn_id": None}
     try:

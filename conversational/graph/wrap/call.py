@@ -25,8 +25,9 @@ from conversational.graph.lent_checkpointer import LentCheckpointer, lent
 from conversational.graph.revisions import revised
 from conversational.graph.start import Start, Thread, resume_turn, start_turn, thread_id_of
 from conversational.graph.state import fields_of
-from conversational.graph.turn import RunningTurn, blank_report, outer_ids
+from conversational.graph.turn import RunningTurn, outer_ids
 from conversational.graph.turn_messages import Keyed, already_said, keyed, latest_request
+from conversational.graph.turn_state import blank_report
 from conversational.graph.wrap import langgraph_private as private
 from conversational.graph.wrap.adapters import Adapter
 from conversational.graph.wrap.checkpoint import MARKER_KEY, OPTIONS_KEY, Checkpoint
@@ -295,7 +296,7 @@ class Call:
                 keys = self.graph.output_channels
                 self._channels = {**self._channels, **({keys: output} if isinstance(keys, str) else fields_of(output))}
             self._observe(final=True)
-            self._turn.store()
+            self._turn.storer.store()
         self.delete_if_forgotten()
         return self._turn.report
 
@@ -304,7 +305,7 @@ class Call:
         try:
             if self._turn and self._turn.options.store_unfinished and not self._turn.report["stored"]:
                 self._observe(final=False)
-                self._turn.store(finished=False)
+                self._turn.storer.store(finished=False)
         finally:
             self.delete_if_forgotten()
 
