@@ -28,15 +28,23 @@ inherited: list[object] = []
 
 
 @functools.cache
-def _pool(pid: int) -> ThreadPoolExecutor:
+def _pool(pid: int, name: str) -> ThreadPoolExecutor:
     # Not the loop's default pool: that has as few as five threads, and work here may wait on the loop, which
     # may in turn need its pool.
-    return ThreadPoolExecutor(64, thread_name_prefix="conversational")
+    return ThreadPoolExecutor(64, thread_name_prefix=name)
 
 
 async def in_thread(work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
-    call = functools.partial(contextvars.copy_context().run, work, *args, **kwargs)
-    return await asyncio.wrap_future(_pool(os.getpid()).submit(call))
+    return await _in_pool("conversational", functools.partial(work, *args, **kwargs))
+
+
+async def in_spare_thread(work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+    """For a coroutine that work `in_thread` may be waiting for, with every thread of that pool taken."""
+    return await _in_pool("conversational-spare", functools.partial(work, *args, **kwargs))
+
+
+async def _in_pool(name: str, work: Callable[[], T]) -> T:
+    return await asyncio.wrap_future(_pool(os.getpid(), name).submit(contextvars.copy_context().run, work))
 
 
 def call_either(target: Any, method: str, loop: asyncio.AbstractEventLoop | None, *args: Any, **kwargs: Any) -> Any:

@@ -273,10 +273,11 @@ def test_a_second_call_in_one_turn_still_has_what_that_turn_recalled_in_its_plac
     assert texts(model.prompts[1]) == [*texts(model.prompts[0]), "Okay.", "Sure?"]
 
 
-@pytest.mark.parametrize("placement", ["exchange", "user"])
+@pytest.mark.parametrize("placement", ["exchange", "user", "system", "inline"])
 @pytest.mark.parametrize("is_erased", [False, True])
 def test_a_paused_one_keeps_what_was_recalled_for_it_unless_that_is_erased(memory, placement, is_erased):
     memory.add([HumanMessage("The door code is ZQ41")], session_id="other", user_id="u")
+    memory.add([HumanMessage("The door is green")], session_id="third", user_id="u")
     model, agent = expert(interrupt_before=["model"])
     chat = with_memory(one_node(with_the_messages(agent), InMemorySaver()), memory, placement=placement)
     say(chat, "What is the door code?")
@@ -284,6 +285,7 @@ def test_a_paused_one_keeps_what_was_recalled_for_it_unless_that_is_erased(memor
         memory.forget(session_id="other")
     chat.invoke(None, thread())
     assert ("ZQ41" in repr(model.prompts[-1])) != is_erased and "door code?" in model.prompts[-1][-1].text
+    assert repr(texts(model.prompts[-1])).count("green") == 1
     assert_valid(model.prompts[-1])
 
 
@@ -324,6 +326,154 @@ def test_a_paused_one_loses_its_request_if_the_session_has_gone(memory):
     chat.invoke(Command(resume="yes"), thread())
     assert len(model.prompts) == 2 and "ZQ41" not in repr(model.prompts[-1])
     assert_valid(model.prompts[-1])
+
+
+def confirm_once(model_reply):
+    """A subagent whose `confirm` tool pauses, and the tool that consults it."""
+
+    @tool
+    def confirm() -> str:
+        """Ask the user."""
+        return interrupt("Sure?")
+
+    model, agent = react(model_reply, tools=[confirm], checkpointer=True)
+
+    @tool
+    def consult(request: str) -> str:
+        """Ask the expert."""
+        return agent.invoke({"messages": [request]})["messages"][-1].text
+
+    return model, confirm, consult
+
+
+@pytest.mark.parametrize("front_end", ["wrapper", "middleware"])
+def test_a_paused_subagent_keeps_its_task_although_the_state_was_updated(memory, front_end):
+    def reply(messages):
+        return "Done." if messages[-1].type == "tool" else calls("consult", request=f"Task: {messages[-1].text}")
+
+    model, _, consult = confirm_once(lambda messages: calls("confirm") if "Pay" in messages[-1].text else "Okay.")
+    chat = with_front_end(front_end, StandInModel(reply=reply), memory, (), {}, [consult], InMemorySaver())
+    say(chat, "My code is ZQ41", "Pay it")
+    forget(memory, "My code is ZQ41")
+    chat.update_state(thread(), {"messages": []})
+    chat.invoke(Command(resume="yes"), thread())
+    assert texts(model.prompts[-1]) == ["Task: Pay it", "", "yes"]
+
+
+@pytest.mark.parametrize("front_end", ["wrapper", "middleware"])
+def test_a_subagent_remembers_the_rest_of_a_turn_that_was_paused_during_an_erasure(memory, front_end):
+    def reply(messages):
+        if messages[-1].type == "human":
+            return calls("confirm") if messages[-1].text == "Go" else "Done."
+        step = sum(message.type == "tool" for message in messages)
+        return calls("consult", request=f"Step {step}") if step < 4 else "Done."
+
+    model, confirm, consult = confirm_once(lambda _: "Okay.")
+    chat = with_front_end(front_end, StandInModel(reply=reply), memory, (), {}, [confirm, consult], InMemorySaver())
+    say(chat, "My code is ZQ41", "Go")
+    forget(memory, "My code is ZQ41")
+    chat.invoke(Command(resume="yes"), thread())
+    assert texts(model.prompts[-1]) == ["Step 1", "Okay.", "Step 2", "Okay.", "Step 3"]
+
+
+def test_a_paused_one_keeps_all_that_it_has_done_in_this_turn(memory):
+    def draft(state):
+        return {"messages": [("ai", "A draft"), ("user", "A critique")]}
+
+    def rewrite(state):
+        if state["messages"][-3].text == "Task: An essay":
+            interrupt("Sure?")
+        shown.append(texts(state["messages"]))
+        return {"messages": [("ai", "Rewritten")]}
+
+    shown = []
+    inner = StateGraph(MessagesState).add_sequence([draft, rewrite]).add_edge(START, "draft").compile(checkpointer=True)
+    chat = with_memory(one_node(in_other_words(inner), InMemorySaver()), memory)
+    say(chat, "My code is ZQ41", "An essay")
+    forget(memory, "My code is ZQ41")
+    chat.invoke(Command(resume="yes"), thread())
+    assert shown[-1] == ["Task: An essay", "A draft", "A critique"]
+
+
+@pytest.mark.parametrize("front_end", ["wrapper", "middleware"])
+@pytest.mark.parametrize("is_inner", [False, True])
+@pytest.mark.parametrize("is_erased", [False, True])
+def test_a_search_that_ended_beside_a_paused_call_is_followed(memory, front_end, is_inner, is_erased):
+    @tool
+    def confirm() -> str:
+        """Ask the user."""
+        return interrupt("Sure?")
+
+    @tool
+    def consult() -> str:
+        """Ask the expert."""
+        return agent.invoke({"messages": ["Look it up"]})["messages"][-1].text
+
+    def reply(messages):
+        both = [call("search_memory", query="door code"), call("confirm")]
+        return "Okay." if messages[-1].type == "tool" else AIMessage("", tool_calls=both)
+
+    memory.add([HumanMessage("The door code is ZQ41")], session_id="other", user_id="u")
+    tools = [*memory_tools(memory), confirm]
+    model, agent = react(reply, tools=tools, checkpointer=True)
+    outer = StandInModel(reply=lambda messages: "Done." if messages[-1].type == "tool" else calls("consult"))
+    outer, tools = (outer, [consult]) if is_inner else (model, tools)
+    chat = with_front_end(front_end, outer, memory, (), {"placement": "none"}, tools, InMemorySaver())
+    say(chat, "Look it up")
+    if is_erased:
+        memory.forget(session_id="other")
+    chat.invoke(Command(resume="yes"), thread())
+    assert model.prompts[-1][-1].type == "tool" and ("ZQ41" in repr(model.prompts[-1])) != is_erased
+    assert_valid(model.prompts[-1])
+
+
+def test_an_entrypoint_that_saves_a_dict_is_followed(memory):
+    @entrypoint(checkpointer=True)
+    def inner(text, previous=None):
+        messages = [*(previous or {}).get("messages", []), HumanMessage(text)]
+        shown.append(texts(messages))
+        return {"messages": [*messages, AIMessage("Okay.")]}
+
+    def delegate(state):
+        return {"messages": inner.invoke(state["messages"][-1].text)["messages"][-1:]}
+
+    shown, chat = [], with_memory(one_node(delegate, InMemorySaver()), memory)
+    say(chat, "My code is ZQ41", "Later")
+    forget(memory, "My code is ZQ41")
+    say(chat, "Now")
+    assert shown[1:] == [["My code is ZQ41", "Okay.", "Later"], ["Later", "Okay.", "Now"]]
+
+
+def test_more_nested_wraps_at_once_than_there_are_threads():
+    class Gathering(InMemorySaver):
+        """Holds the reads of inner threads until they have taken every thread that async calls share."""
+
+        async def aget_tuple(self, config):
+            if (saved := self.get_tuple(config)) and config["configurable"].get("checkpoint_ns"):
+                readers.add(config["configurable"]["thread_id"])
+                if len(readers) >= 64:
+                    is_full.set()
+                await is_full.wait()
+            return saved
+
+    async def consult(state):
+        arrived.append(True)
+        if len(arrived) == 140:
+            have_arrived.set()
+        if len(arrived) > 70:
+            await have_arrived.wait()
+        return await inner.ainvoke({"messages": ["Hello"]})
+
+    async def run():
+        for _ in range(2):
+            turns = [chat.ainvoke({"messages": ["Hello"]}, thread(f"t{number}")) for number in range(70)]
+            results = await asyncio.wait_for(asyncio.gather(*turns), 120)
+        return results
+
+    readers, arrived, is_full, have_arrived = set(), [], asyncio.Event(), asyncio.Event()
+    inner = with_memory(one_node(lambda state: {"messages": [("ai", "Okay.")]}, True), SimpleMemory())
+    chat = with_memory(one_node(consult, Gathering()), SimpleMemory())
+    assert {result["messages"][-1].text for result in asyncio.run(run())} == {"Okay."}
 
 
 def test_a_replay_does_not_bring_it_back(memory):

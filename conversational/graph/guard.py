@@ -152,36 +152,45 @@ class ThreadGuard:
                 return loss_of(self._memory._log, request, self._ids.session_id) is not Loss.NOTHING
         return self.is_forgotten
 
-    def revise_inner(self, messages: Keyed, running: Keyed, *, is_behind: bool) -> Revisions:
-        """For the thread of a graph inside the agent. `running` is the turn of it that goes on, if one does.
+    def revise_inner(self, messages: Keyed, recent: Collection[str], *, is_behind: bool) -> Revisions:
+        """For the thread of a graph inside the agent. `recent` are the keys of what this turn has saved there.
 
-        What that graph was told in other words cannot be traced. So if it `is_behind` an erasure, it keeps only what
-        the agent's own thread shows, or the memory holds.
+        What that graph was told in other words cannot be traced. So if it `is_behind` an erasure, it keeps of earlier
+        turns only what the agent's own thread shows, or the memory holds.
         """
         revisions: Revisions = {}
-        if not self._ledger or not self._own_sessions:
-            return revisions
         with self._reporting():
             held = functools.cache(self._held)
-            earlier = {key: message for key, message in messages.items() if key not in running}
             shown = revising.revised(self._earlier | self._question | self._work, self.revisions)
-            own = {key for key in messages if key not in shown and digest(key) not in self._erased}
-            untraced = own - held().by_key.keys() if is_behind else set()
-            revisions |= revising.revise_turns(earlier, self._erased, untraced, held)
-            asked = {key: message for key, message in running.items() if message.type == "human"}
+            untraced = set()
+            for key, message in messages.items() if is_behind else ():
+                is_spared = key in recent and not self.is_forgotten and not is_summary(message)
+                if not (is_spared or key in shown or key in held().by_key or digest(key) in self._erased):
+                    untraced.add(key)
+            last = next(reversed(list(revising.turns_of(messages))), {})
+            running = last if any(key in recent for key in last) else {}
+            earlier = {key: message for key, message in messages.items() if key not in running}
+            revisions = revising.revise_turns(earlier, self._erased, untraced, held)
+            # The turn that goes on still needs something to answer, and its calls.
+            for key, message in running.items():
+                if message.type == "human" and (key in untraced or (self.is_forgotten and is_behind)):
+                    revisions |= revising.revise_question({key: message}, [digest(key)], held())
             if self.is_forgotten and is_behind:
                 revisions |= revising.revise_work(running)
-            else:
-                asked = {key: item for key, item in asked.items() if is_summary(item) and key in untraced}
-            revisions |= revising.revise_question(asked, set(map(digest, asked)), held()) if asked else {}
-            # Its input may bring these again, and any that it no longer had would then come last.
+            # Its input may bring the agent's messages again, and any that it no longer had would then come last.
             revisions |= {key: shown[key] for key in revisions if key in shown}
-
-            quoted = list(revising.sessions_quoted(messages))
-            self._memory._expire([name for name in quoted if name not in self._histories])
-            searches = revising.revise_searches(revising.revised(messages, revisions), self._ledger.histories(quoted))
-            revisions |= searches
+        revisions |= self.revise_searches(revising.revised(messages, revisions))
         return {key: new for key, new in revisions.items() if new != messages[key]}
+
+    def revise_searches(self, messages: Keyed) -> Revisions:
+        """For messages that were not among the agent's when the turn began."""
+        if self._ledger and self._own_sessions:
+            with self._reporting():
+                quoted = revising.sessions_quoted(messages)
+                if unchecked := [name for name in quoted if name not in self._histories]:
+                    self._memory._expire(unchecked)
+                return revising.revise_searches(messages, self._ledger.histories(quoted))
+        return {}
 
     def held_of(self, message_ids: Collection[str]) -> list[str]:
         """Those that the turn's session has."""

@@ -186,18 +186,18 @@ def without_preface(message: BaseMessage) -> BaseMessage:
     return message.model_copy(update={"content": message.content[1:]})
 
 
-def outdated_in(messages: Keyed, current: Sequence[Injection]) -> Revisions:
-    """For a thread that has saved a model's view: take out what was recalled then, unless `current` has it too."""
-    recalled = {wording(message) for injection in current for message in (*injection.front, *injection.late)}
-    blocks = {text for _, text in recalled} | {injection.preface for injection in current}
+def without_recalled(messages: Keyed, preface: str) -> Revisions:
+    """For a thread that has saved a model's view: take out what was recalled. `preface` replaces any in a text."""
+
+    def renewed(text: str) -> str:
+        return PREFACE.sub(lambda _: f"{preface}\n\n" if preface else "", text)
+
     revisions: Revisions = {}
     for key, message in messages.items():
-        block = PREFACE.search(text_of(message)) if message.type in ("human", "system") else None
         if key.startswith(RECALLED):
-            if wording(message) not in recalled:
-                revisions[key] = None
-        elif block and block[1] not in blocks:
-            rest = without_block(message, lambda text: PREFACE.sub("", text))
+            revisions[key] = None
+        elif message.type in ("human", "system") and PREFACE.search(text_of(message)):
+            rest = without_block(message, renewed)
             revisions[key] = rest if rest.content else None
     return revisions
 

@@ -12,7 +12,7 @@ from typing import Any
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import BaseCheckpointSaver, Checkpoint, CheckpointTuple
 
-from conversational.concurrency import in_thread
+from conversational.concurrency import in_spare_thread
 from conversational.graph.forwarding_checkpointer import ForwardingCheckpointer
 from conversational.graph.inner_threads import InnerThreads
 
@@ -26,29 +26,28 @@ class LentCheckpointer(ForwardingCheckpointer):
 
     def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         saved = self._saver.get_tuple(config)
-        if saved and self._threads.includes(config):
-            return self._threads.loaded(saved, config, self._saver, None)
-        return saved
+        return saved and self._revised(saved, config)
 
     async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         saved = await self._saver.aget_tuple(config)
-        if saved and self._threads.includes(config):
-            return await in_thread(self._threads.loaded, saved, config, self._saver, asyncio.get_running_loop())
-        return saved
+        return saved and await self._arevised(saved, config)
 
     def list(self, config: RunnableConfig | None, **arguments: Any) -> Iterator[CheckpointTuple]:
         """A replay finds its checkpoint so. A listing may hold the checkpointer's lock, so it is read to its end."""
-        listed = self._saver.list(config, **arguments)
-        if not config or not self._threads.includes(config):
-            return listed
-        return iter([self._threads.loaded(saved, config, self._saver, None) for saved in [*listed]])
+        for saved in [*self._saver.list(config, **arguments)]:
+            yield self._revised(saved, config or {})
 
     async def alist(self, config: RunnableConfig | None, **arguments: Any) -> AsyncIterator[CheckpointTuple]:
         for saved in [item async for item in self._saver.alist(config, **arguments)]:
-            if config and self._threads.includes(config):
-                yield await in_thread(self._threads.loaded, saved, config, self._saver, asyncio.get_running_loop())
-            else:
-                yield saved
+            yield await self._arevised(saved, config or {})
+
+    def _revised(self, saved: CheckpointTuple, config: RunnableConfig) -> CheckpointTuple:
+        return self._threads.loaded(saved, config, self._saver, None) if self._threads.concerns(saved) else saved
+
+    async def _arevised(self, saved: CheckpointTuple, config: RunnableConfig) -> CheckpointTuple:
+        if not self._threads.concerns(saved):
+            return saved
+        return await in_spare_thread(self._threads.loaded, saved, config, self._saver, asyncio.get_running_loop())
 
     def put(self, config: RunnableConfig, checkpoint: Checkpoint, metadata: Any, new_versions: Any) -> RunnableConfig:
         return self._saver.put(config, checkpoint, *self._threads.saving(config, checkpoint, metadata, new_versions))

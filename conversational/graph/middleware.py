@@ -131,6 +131,11 @@ class MemoryMiddleware(AgentMiddleware[MemoryState, Any, Any]):
         entry.turn.messages.observe(state["messages"])
         return entry.turn
 
+    def _before_model(self, state: Any) -> RunningTurn | None:
+        if turn := self._recall_or_observe(state):
+            turn.check_late_results(keyed(state["messages"]))
+        return turn
+
     def _request(self, request: ModelRequest[Any], turn: RunningTurn | None) -> ModelRequest[Any]:
         if turn is None or not (self._options.enabled or turn.injection.revisions):
             return request
@@ -153,13 +158,13 @@ class MemoryMiddleware(AgentMiddleware[MemoryState, Any, Any]):
         return ExtendedModelResponse(response, Command(update=update)) if update else response
 
     def wrap_model_call(self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], Any]) -> Any:
-        with _entered(turn := self._recall_or_observe(request.state)):
+        with _entered(turn := self._before_model(request.state)):
             return self._response(handler(self._request(request, turn)), request.state, turn)
 
     async def awrap_model_call(
         self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], Awaitable[Any]]
     ) -> Any:
-        with _entered(turn := await in_thread(self._recall_or_observe, request.state)):
+        with _entered(turn := await in_thread(self._before_model, request.state)):
             return self._response(await handler(self._request(request, turn)), request.state, turn)
 
     def wrap_tool_call(self, request: Any, handler: Callable[[Any], Any]) -> Any:

@@ -81,7 +81,9 @@ class RunningTurn(TurnState):
         guard = ThreadGuard(memory, ids, thread, marker.branch.root if marker else None)
         super().__init__(memory, ids, options, start, thread, messages, opening, guard, running_turn())
         self._asked: list[BaseMessage] = []
+        self._has_late_results = False
         self.recalled = Recall()
+        self.injection = Injection()
         self.storer = Storer(self)
         self._watcher = ToolWatcher(lambda parent: self.storer.keep) if self.keeps_actions else None
 
@@ -138,6 +140,14 @@ class RunningTurn(TurnState):
         older = {message_id for receipt in receipts for message_id in receipt.older}
         self.injection = replace(Injection.plan(self.recalled, placement, earlier, older), trimmed=trimmed)
         self._fill_report(counts_tokens=placement != "none" or self.options.placement == "none")
+
+    def check_late_results(self, messages: Keyed) -> None:
+        """On a resume: what a paused step's finished calls had written joins the messages only when that step ends."""
+        if self.start.resumes and not self._has_late_results:
+            self._has_late_results = True
+            late = {key: message for key, message in messages.items() if key not in self.start.messages}
+            revisions = self.injection.revisions | self.guard.revise_searches(late)
+            self.injection = replace(self.injection, revisions=revisions)
 
     def take_revisions(self) -> Revisions:
         """For a front end that makes them in the agent's state, so that the model's view need not."""

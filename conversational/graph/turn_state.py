@@ -10,7 +10,7 @@ from langchain_core.messages import BaseMessage
 
 from conversational.graph.guard import ThreadGuard
 from conversational.graph.ids import Ids
-from conversational.graph.injection import Injection, without_preface
+from conversational.graph.injection import without_preface
 from conversational.graph.start import Start, Thread
 from conversational.graph.turn_messages import TurnMessages
 from conversational.memory.memory import Memory
@@ -49,15 +49,11 @@ class TurnState:
     guard: ThreadGuard
     # The turn of a wrap that encloses this one.
     outer: TurnState | None
-    injection: Injection = field(default_factory=Injection)
     report: dict[str, Any] = field(default_factory=blank_report)
 
     @property
     def keeps_actions(self) -> bool:
         return bool(self.options.remember_tools) and self.options.enabled and self.options.store
-
-    def with_outer_turns(self) -> list[TurnState]:
-        return [self, *(self.outer.with_outer_turns() if self.outer else ())]
 
     def own_words(self, message: BaseMessage) -> BaseMessage:
         """An enclosing wrapper may have put its memories in front of the question."""

@@ -10,7 +10,7 @@ from typing import Any
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import BaseCheckpointSaver, CheckpointTuple
 
-from conversational.concurrency import in_thread
+from conversational.concurrency import in_spare_thread
 from conversational.graph.forwarding_checkpointer import ForwardingCheckpointer
 from conversational.graph.start import thread_id_of
 
@@ -78,7 +78,9 @@ class FencedCheckpointer(ForwardingCheckpointer):
 
     async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         saved = await self._saver.aget_tuple(config)
-        return None if saved and self._fence.guards(config) and not await in_thread(self._fence.is_open) else saved
+        return (
+            None if saved and self._fence.guards(config) and not await in_spare_thread(self._fence.is_open) else saved
+        )
 
     @property
     def put(self) -> Any:
@@ -124,16 +126,16 @@ def _fenced_async(method: Callable[..., Any], fence: Fence) -> Callable[..., Any
     async def fenced(config: RunnableConfig, *args: Any, **kwargs: Any) -> Any:
         if not fence.guards(config):
             return await method(config, *args, **kwargs)
-        if (write := await in_thread(fence.begin_write)) is None:
+        if (write := await in_spare_thread(fence.begin_write)) is None:
             return config
         try:
             result = await method(config, *args, **kwargs)
         except Exception:  # A checkpointer can raise anything.
-            await in_thread(fence.end_write, write)
+            await in_spare_thread(fence.end_write, write)
             if fence.is_closed:
                 return config
             raise
-        await in_thread(fence.end_write, write)
+        await in_spare_thread(fence.end_write, write)
         return result
 
     return fenced
