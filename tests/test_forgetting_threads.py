@@ -3,6 +3,7 @@
 import asyncio
 import copy
 import json
+import runpy
 import threading
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +13,7 @@ from uuid import uuid4
 import pytest
 from agents import line
 from checkpointers import KINDS, open_async_saver, open_saver, threads_of
-from helpers import ask, call, exchange, react, run_python, seen, texts, thread
+from helpers import ROOT, ask, call, exchange, react, run_python, seen, texts, thread
 from langchain_core.messages import AIMessage
 from langgraph.channels.transcript import TranscriptChannel
 from langgraph.checkpoint.memory import InMemorySaver
@@ -264,6 +265,31 @@ def test_a_late_turn_saves_nothing_even_before_it_ends(saver):
     saved, chat = [], with_memory(react(reply)[1], SimpleMemory(), checkpointer=saver)
     result = chat.invoke(ask("The weather at ZQ41?", user_id="u"), thread(), durability="sync")
     assert result["messages"][-1].text == "Okay." and saved == []
+
+
+@pytest.mark.parametrize("goes_down", ["before the turn", "during it"])
+def test_a_memory_that_is_down_does_not_hold_up_each_write(goes_down, tmp_path):
+    class Failing(runpy.run_path(ROOT / "examples/own_backend.py")["JsonFileBackend"]):
+        def pins(self, **ids):
+            if is_down.is_set() and (ids.get("user_id") or "").startswith("conversational-ledger/deleted"):
+                looks.append(True)
+                threading.Event().wait(0.55)
+            if is_down.is_set():
+                raise TimeoutError
+            return super().pins(**ids)
+
+    def reply(messages):
+        is_down.set()
+        return "Okay." if len(messages) > 20 else AIMessage("", tool_calls=[call("weather", city="Oslo")])
+
+    looks, is_down = [], threading.Event()
+    memory = SimpleMemory(Failing(tmp_path / "memory.json"))
+    chat = with_memory(react(reply)[1], memory, checkpointer=InMemorySaver())
+    if goes_down == "before the turn":
+        is_down.set()
+    chat.invoke(ask("The weather?", user_id="u"), thread(), durability="sync")
+    assert len(chat.get_state(thread()).values["messages"]) == 22
+    assert len(looks) == 1 if goes_down == "before the turn" else 1 < len(looks) < 10
 
 
 def test_a_late_turn_that_pauses_is_not_taken_for_finished():

@@ -2,10 +2,13 @@
 
 import asyncio
 import operator
+import re
+import runpy
+import threading
 from typing import Annotated, TypedDict
 
 import pytest
-from helpers import WordHash, ask, assert_valid, call, react, texts, thread, with_front_end
+from helpers import ROOT, WordHash, ask, assert_valid, call, react, texts, thread, with_front_end
 from langchain.agents.middleware import SummarizationMiddleware
 from langchain_core.messages import AIMessage, HumanMessage, ToolMessage, convert_to_messages
 from langchain_core.tools import tool
@@ -16,7 +19,7 @@ from langgraph.checkpoint.sqlite.aio import AsyncSqliteSaver
 from langgraph.func import entrypoint, task
 from langgraph.graph import END, START, MessagesState, StateGraph
 from langgraph.graph.message import add_messages
-from langgraph.types import Command, interrupt
+from langgraph.types import Command, Send, interrupt
 
 from conversational import MemoryRecall, MemoryStore, SimpleMemory, VectorMemory, memory_tools, with_memory
 from conversational.testing import StandInModel
@@ -425,6 +428,100 @@ def test_a_search_that_ended_beside_a_paused_call_is_followed(memory, front_end,
     chat.invoke(Command(resume="yes"), thread())
     assert model.prompts[-1][-1].type == "tool" and ("ZQ41" in repr(model.prompts[-1])) != is_erased
     assert_valid(model.prompts[-1])
+
+
+@pytest.mark.parametrize("channel", ["appended", "deltas", "snapshots"])
+@pytest.mark.parametrize("form", [str, lambda text: ("user", text), lambda text: {"role": "user", "content": text}])
+def test_a_request_may_be_saved_in_any_form(memory, channel, form):
+    def answer(state):
+        shown.append(repr(state["messages"]))
+        return {"messages": [AIMessage(f"Reply {len(shown)}")]}
+
+    def delegate(state):
+        return {"messages": inner.invoke({"messages": [form(state["messages"][-1].text)]})["messages"][-1:]}
+
+    shown, inner = [], one_node(answer, True, TypedDict("Inner", {"messages": CHANNELS[channel]()}))
+    chat = with_memory(one_node(delegate, InMemorySaver()), memory)
+    say(chat, "My code is ZQ41", "Later")
+    forget(memory, "My code is ZQ41")
+    say(chat, "Now", "Last")
+    assert ["ZQ41" in text for text in shown] == [True, True, False, False]
+    assert re.findall(r"Later|Now|Last|Reply \d", shown[-1]) == ["Later", "Reply 2", "Now", "Reply 3", "Last"]
+
+
+def test_data_that_only_looks_like_messages_stays(memory):
+    data = {
+        "reviews": [{"role": "user", "content": "Great", "stars": 5}, {"role": "admin", "content": "Thanks"}],
+        "pairs": [["apples", "three"]],
+        "lines": ["Began"],
+    }
+
+    def work(state):
+        shown.append(state)
+        return {} if "reviews" in state else data
+
+    def delegate(state):
+        inner.invoke({})
+        return {"messages": [("ai", "Okay.")]}
+
+    lines = Annotated[list, DeltaChannel(lambda lines, writes: sum(writes, lines))]
+    shown, inner = [], one_node(work, True, TypedDict("Inner", {"reviews": list, "pairs": list, "lines": lines}))
+    chat = with_memory(one_node(delegate, InMemorySaver()), memory)
+    say(chat, "My code is ZQ41")
+    forget(memory, "My code is ZQ41")
+    say(chat, "Now")
+    assert shown[-1] == data
+
+
+@pytest.mark.parametrize("waits", ["a finished subgraph's list", "the argument of a Send"])
+@pytest.mark.parametrize("calling", [with_the_messages, in_other_words])
+def test_copies_that_wait_in_a_paused_step_are_revised_at_each_resume(memory, waits, calling):
+    def confirm(state):
+        if state["messages"][-1].text.endswith("Pay"):
+            interrupt("Sure?")
+            interrupt("Quite sure?")
+        shown.append(texts(state["messages"]))
+
+    def answer(state):
+        shown.append(texts(state["messages"]))
+        return {"messages": [("ai", "Okay.")]}
+
+    shown, builder = [], StateGraph(MessagesState).add_sequence([confirm, answer])
+    if waits == "the argument of a Send":
+        builder.add_conditional_edges(START, lambda state: [Send("confirm", state)])
+    else:
+        builder.add_node("beside", one_node(lambda state: {}, None)).add_edge(START, "beside")
+        builder.add_edge(START, "confirm")
+    chat = with_memory(one_node(calling(builder.compile(checkpointer=True)), InMemorySaver()), memory)
+    say(chat, "My code is ZQ41", "Later", "Pay")
+    forget(memory, "My code is ZQ41")
+    for _ in range(2):
+        chat.invoke(Command(resume="yes"), thread())
+    assert shown[4:] == [["Later", "Okay.", "Pay"] if calling is with_the_messages else ["Task: Pay"]] * 2
+
+
+def test_a_failure_of_the_memory_is_reported_and_made_good_by_the_next_turn(tmp_path):
+    class Failing(runpy.run_path(ROOT / "examples/own_backend.py")["JsonFileBackend"]):
+        def __getattribute__(self, name):
+            if is_down.is_set():
+                raise OSError
+            return super().__getattribute__(name)
+
+    def delegate(state):
+        if state["messages"][-1].text == "Now":
+            is_down.set()
+        agent.invoke({"messages": [f"Task: {state['messages'][-1].text}"]})
+        is_down.clear()
+        return {"messages": [("ai", "Done.")]}
+
+    is_down = threading.Event()
+    (model, agent), memory = expert(), SimpleMemory(Failing(tmp_path / "memory.json"))
+    chat = with_memory(one_node(delegate, InMemorySaver()), memory)
+    say(chat, "My code is ZQ41")
+    forget(memory, "My code is ZQ41")
+    assert "OSError" in say(chat, "Now")["memory_report"]["errors"][0]
+    say(chat, "Last")
+    assert texts(model.prompts[-1]) == ["Task: Last"]
 
 
 def test_an_entrypoint_that_saves_a_dict_is_followed(memory):

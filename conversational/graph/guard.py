@@ -167,7 +167,7 @@ class ThreadGuard:
                 is_spared = key in recent and not self.is_forgotten and not is_summary(message)
                 if not (is_spared or key in shown or key in held().by_key or digest(key) in self._erased):
                     untraced.add(key)
-            last = next(reversed(list(revising.turns_of(messages))), {})
+            last = revising.last_turn(messages)
             running = last if any(key in recent for key in last) else {}
             earlier = {key: message for key, message in messages.items() if key not in running}
             revisions = revising.revise_turns(earlier, self._erased, untraced, held)
@@ -257,7 +257,7 @@ class ThreadGuard:
                 if revising.is_speech(message) and key not in held.by_key and wording(message) not in held.wordings:
                     echoes.append(key)
         if not self._thread.finished and not began_earlier:  # That turn never checked its own reply.
-            echoes += [key for turn in list(revising.turns_of(self._earlier))[-1:] for key in turn]
+            echoes += list(revising.last_turn(self._earlier))
         return echoes
 
     def _as_old_as_expired(self, followed: dict[str, int]) -> list[str]:

@@ -91,6 +91,13 @@ class Injection:
 
         return replace(self, front=of(self.front), late=of(self.late), preface=redact(self.preface))
 
+    def is_all_in(self, messages: Keyed) -> bool:
+        """Whether what these messages have of a recall is just what this adds."""
+        recalled = [wording(message) for key, message in messages.items() if key.startswith(RECALLED)]
+        own = [message for key, message in messages.items() if not key.startswith(RECALLED)]
+        blocks = {found[1] for item in own if item.type == "human" and (found := PREFACE.search(text_of(item)))}
+        return recalled == list(map(wording, self.front + self.late)) and blocks == {self.preface} - {""}
+
     def revise(self, items: Sequence[Any]) -> list[Any]:
         """The agent's own items with the revisions made. This comes before `apply`."""
         if not self.revisions:
@@ -99,7 +106,7 @@ class Injection:
         # With no id, the question may read like an earlier message that a node has dropped since.
         question = next((key for key, message in reversed(pairs) if isinstance(message, HumanMessage)), None)
         return with_revisions(
-            items, {key: new for key, new in self.revisions.items() if key != question or has_id(key)}
+            items, {key: new for key, new in self.revisions.items() if key != question or has_id(key)}, peek
         )
 
     def apply(self, items: Sequence[Any], question: int | None) -> list[Shown]:
@@ -137,9 +144,9 @@ class Injection:
         return kept
 
 
-def with_revisions(items: Sequence[Any], revisions: Revisions) -> list[Any]:
+def with_revisions(items: Sequence[Any], revisions: Revisions, read: Callable[[Any], BaseMessage | None]) -> list[Any]:
     revised = []
-    for item, (key, _) in zip(items, with_keys(map(peek, items)), strict=True):
+    for item, (key, _) in zip(items, with_keys(map(read, items)), strict=True):
         if key not in revisions:
             revised.append(item)
         elif message := revisions[key]:

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import asyncio
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import BaseCheckpointSaver, Checkpoint, CheckpointTuple
 
-from conversational.graph.injection import RECALLED, peek, with_revisions, without_recalled
-from conversational.graph.revisions import Revisions, revised, turns_of, with_chain_broken
-from conversational.graph.saved_lists import message_lists, with_lists, with_pending_messages
+from conversational.graph.injection import RECALLED, with_revisions, without_recalled
+from conversational.graph.revisions import Revisions, last_turn, revised, with_chain_broken
+from conversational.graph.saved_lists import Place, message_lists, read_saved, with_lists, with_waiting_lists
 from conversational.graph.start import thread_id_of
 from conversational.graph.turn import RunningTurn
 from conversational.graph.turn_messages import Keyed, keyed
@@ -65,32 +65,24 @@ class InnerThreads:
         loop: asyncio.AbstractEventLoop | None,
     ) -> CheckpointTuple:
         """The checkpoint as its graph is to have it. With a `loop`, call this from another thread."""
-        saved = with_pending_messages(saved, self._with_searches_revised)
         if not self._is_inner(saved.config["configurable"]):
-            return saved
+            return with_waiting_lists(saved, self._with_searches_revised)
         metadata: Mapping[str, Any] = saved.metadata
         old, new = Stamp(*json.loads(metadata.get(self._key, "[]"))), self._new_stamp()
-        namespace, configurable = saved.config["configurable"]["checkpoint_ns"], config.get("configurable", {})
+        namespace = saved.config["configurable"]["checkpoint_ns"]
         # An enclosing graph resumes a wrap by calling it again, which then knows only that the step is the same.
-        is_same_step = metadata.get("parents") == configurable.get("checkpoint_map")
+        is_same_step = metadata.get("parents") == config.get("configurable", {}).get("checkpoint_map")
         goes_on = is_same_step or (old.turn == new.turn and (self._turn.start.resumes or namespace in self._stamps))
-        is_behind = not self._turn.guard.marks.issubset(old.marks)
+        reviser = _Reviser(self._turn, old, goes_on=goes_on)
 
-        lists, ends = {}, {}
-        for place, items in message_lists(saved, saver, loop).items():
-            messages = keyed(map(peek, items))
-            recent = _since(old, digest(*place), messages) if goes_on else {}
-            has_old_recall = not goes_on or old.recall != new.recall
-            if revisions := self._revisions(messages, recent, has_old_recall=has_old_recall, is_behind=is_behind):
-                lists[place] = with_revisions(items, revisions)
-                if any(key.startswith(RECALLED) for key in revisions) and goes_on:
-                    lists[place] = self._with_recalled(lists[place])
-            earlier = [key for key in revised(messages, revisions) if key not in recent]
-            if earlier:
-                ends[digest(*place)] = digest(earlier[-1])
+        lists = reviser.revised_lists(message_lists(saved, saver, loop))
+        if goes_on:
+            saved = with_waiting_lists(saved, reviser.revised_waiting_list)
+        self._turn.report_guard_errors()
         # What this turn has saved there may be from before the erasure, so the next turn follows that again.
-        marks = old.marks if not new.marks or (goes_on and is_behind) else new.marks
-        self._stamps.setdefault(namespace, new._replace(marks=marks, ends=ends))
+        has_followed = self._turn.guard.is_current and not (goes_on and reviser.is_behind)
+        marks, recall = new.marks if has_followed else old.marks, old.recall if goes_on else new.recall
+        self._stamps.setdefault(namespace, Stamp(new.turn, recall, marks, reviser.ends))
         if not lists:
             return saved
         version = saver.get_next_version(max(saved.checkpoint["channel_versions"].values()), None)
@@ -102,24 +94,8 @@ class InnerThreads:
         marks = sorted(turn.guard.marks) if turn.guard.is_current else []
         return Stamp(digest(*turn.start.question), turn.injection.digest, marks)
 
-    def _revisions(self, messages: Keyed, recent: Keyed, *, has_old_recall: bool, is_behind: bool) -> Revisions:
-        """`recent` are the messages that this turn has saved."""
-        preface = self._turn.injection.preface if recent else ""
-        revisions = without_recalled(messages, preface) if has_old_recall else {}
-        revisions |= self._turn.guard.revise_inner(revised(messages, revisions), recent, is_behind=is_behind)
-        if revisions:  # Thinking is signed together with all that precedes it.
-            for key, message in revised(messages, revisions).items():
-                if (plain := without_signed_thinking(message)) is not message:
-                    revisions[key] = plain
-        return with_chain_broken(messages, revisions)
-
-    def _with_recalled(self, items: list[Any]) -> list[Any]:
-        """A graph that resumes is not given its input again, so it gets here what the turn has now recalled."""
-        injection = replace(self._turn.injection, preface="", trimmed=[])
-        return [shown.item for shown in injection.apply(items, self._turn.find_question(items))]
-
     def _with_searches_revised(self, items: list[Any]) -> list[Any]:
-        return with_revisions(items, self._turn.guard.revise_searches(keyed(map(peek, items))))
+        return with_revisions(items, self._turn.guard.revise_searches(keyed(map(read_saved, items))), read_saved)
 
     def saving(
         self, config: RunnableConfig, checkpoint: Checkpoint, metadata: Any, new_versions: Any
@@ -134,11 +110,64 @@ class InnerThreads:
         return {**metadata, self._key: json.dumps(self._stamps[namespace])}, {**new_versions, **dict(unsaved)}
 
 
-def _since(stamp: Stamp, place: str, messages: Keyed) -> Keyed:
-    """The messages that the stamp's turn has added to a list. Where that cannot be told, those of its last turn."""
-    digests = list(map(digest, messages))
-    if stamp.turn and place not in stamp.ends:
-        return messages
-    if stamp.ends.get(place) in digests:
-        return dict(list(messages.items())[digests.index(stamp.ends[place]) + 1 :])
-    return next(reversed(list(turns_of(messages))), {})
+class _Reviser:
+    """Revises one checkpoint, which has this `stamp`. Its graph `goes_on` if the running turn itself has saved it."""
+
+    def __init__(self, turn: RunningTurn, stamp: Stamp, *, goes_on: bool) -> None:
+        self._turn, self._stamp, self._goes_on = turn, stamp, goes_on
+        self.is_behind = not turn.guard.marks.issubset(stamp.marks)
+        # For the next stamp; and the keys of all the messages that the state still has.
+        self.ends: dict[str, str] = {}
+        self._kept: set[str] = set()
+
+    def revised_lists(self, lists: Mapping[Place, list[Any]]) -> dict[Place, list[Any]]:
+        """Those that change."""
+        changed = {}
+        for place, items in lists.items():
+            messages = keyed(map(read_saved, items))
+            recent = self._recent(digest(*place), messages)
+            revisions = self._revisions(messages, recent)
+            if revisions:
+                changed[place] = with_revisions(items, revisions, read_saved)
+            if self._goes_on and any(key.startswith(RECALLED) and not new for key, new in revisions.items()):
+                changed[place] = self._with_recalled(changed[place])
+            kept = revised(messages, revisions)
+            self._kept.update(kept)
+            if earlier := [key for key in kept if key not in recent]:
+                self.ends[digest(*place)] = digest(earlier[-1])
+        return changed
+
+    def revised_waiting_list(self, items: list[Any]) -> list[Any]:
+        """It may be a copy of a list of the state, with more at its end. Call `revised_lists` first."""
+        messages = keyed(map(read_saved, items))
+        recent = [key for key in messages if key in self._kept] + list(last_turn(messages))
+        return with_revisions(items, self._revisions(messages, recent), read_saved)
+
+    def _recent(self, place: str, messages: Keyed) -> list[str]:
+        """The keys that the running turn has added to a list. Where that cannot be told, those of its last turn."""
+        keys, ends = list(messages), self._stamp.ends
+        if not self._goes_on:
+            return []
+        if self._stamp.turn and place not in ends:
+            return keys
+        digests = list(map(digest, keys))
+        return keys[digests.index(ends[place]) + 1 :] if ends.get(place) in digests else list(last_turn(messages))
+
+    def _revisions(self, messages: Keyed, recent: Collection[str]) -> Revisions:
+        injection = self._turn.injection
+        revisions: Revisions = {}
+        if not self._goes_on:
+            revisions = without_recalled(messages, "")
+        elif self._stamp.recall != injection.digest and not injection.is_all_in(messages):
+            revisions = without_recalled(messages, injection.preface)
+        revisions |= self._turn.guard.revise_inner(revised(messages, revisions), set(recent), is_behind=self.is_behind)
+        if revisions:  # Thinking is signed together with all that precedes it.
+            for key, message in revised(messages, revisions).items():
+                if (plain := without_signed_thinking(message)) is not message:
+                    revisions[key] = plain
+        return with_chain_broken(messages, revisions)
+
+    def _with_recalled(self, items: list[Any]) -> list[Any]:
+        """A graph that resumes is not given its input again, so it gets here what the turn has now recalled."""
+        injection = replace(self._turn.injection, preface="", trimmed=[])
+        return [shown.item for shown in injection.apply(items, self._turn.find_question(items))]

@@ -58,6 +58,10 @@ def turns_of(messages: Keyed) -> Iterator[Keyed]:
         yield turn
 
 
+def last_turn(messages: Keyed) -> Keyed:
+    return next(reversed(list(turns_of(messages))), {})
+
+
 def revise_turns(
     earlier: Keyed, erased: Collection[str], by_words: Collection[str], held: Callable[[], Held]
 ) -> Revisions:

@@ -100,13 +100,16 @@ class RunningTurn(TurnState):
             self._recall(placement or self.options.placement, earlier, asked)
             self.guard.refresh()
         self.injection = replace(self.injection, revisions=self.guard.revisions)
-        if self.guard.errors and self.options.fail_on_recall_error:
-            raise MemoryRecallError(f"The thread could not be checked against the memory. {self.guard.errors[0]}")
-        self.report_errors(self.guard.errors)
+        self.report_guard_errors()
         if self._paused and self.options.enabled:
             has_changed = self._paused.digest != self.injection.digest
             unsigned = self.start.messages.keys() - self.start.earlier if has_changed else self._paused.unsigned
             self.injection = replace(self.injection, unsigned=sorted(unsigned))
+
+    def report_guard_errors(self) -> None:
+        if self.guard.errors and self.options.fail_on_recall_error:
+            raise MemoryRecallError(f"The thread could not be checked against the memory. {self.guard.errors[0]}")
+        self.report_errors(self.guard.errors)
 
     def _recall(self, placement: Placement, earlier: Keyed, asked: Keyed) -> None:
         has_work_on_question = len(earlier) + len(asked) < len(self.start.messages)

@@ -16,6 +16,8 @@ from conversational.graph.start import thread_id_of
 
 # Writes come in bursts. For this long, the look that follows one serves as the look before the next.
 _FRESH_SECONDS = 0.002
+# A memory that is slow or down must not hold up every write. After so long in all, the turn looks only when it ends.
+_LOOKING_SECONDS = 1.0
 
 
 class Fence:
@@ -28,38 +30,47 @@ class Fence:
     def __init__(self, thread_id: str, look: Callable[[], bool | None]) -> None:
         self._thread_id, self._look = thread_id, look
         self._looked_at = time.monotonic()
-        self._unconfirmed: set[object] = set()
+        self._seconds_left = _LOOKING_SECONDS
+        # Writes that have begun, and those that have ended, and that no look has vouched for since.
+        self._begun: set[object] = set()
+        self._ended: set[object] = set()
         self.is_closed = False
 
     @property
     def may_have_slipped(self) -> bool:
-        return bool(self._unconfirmed)
+        return bool(self._begun)
 
     def guards(self, config: RunnableConfig) -> bool:
         return thread_id_of(config.get("configurable", {})) == self._thread_id
 
     def is_open(self) -> bool:
-        if not self.is_closed and time.monotonic() - self._looked_at > _FRESH_SECONDS:
-            self._is_unmarked()
+        if time.monotonic() - self._looked_at > _FRESH_SECONDS:
+            self._look_again()
         return not self.is_closed
 
     def begin_write(self) -> object | None:
         """What to pass to `end_write`, or None if the write is not to be made."""
         if not self.is_open():
             return None
-        self._unconfirmed.add(write := object())
+        self._begun.add(write := object())
         return write
 
     def end_write(self, write: object) -> None:
-        if self._is_unmarked():
-            self._unconfirmed.discard(write)
+        self._ended.add(write)
+        self._look_again()
 
-    def _is_unmarked(self) -> bool:
-        began, is_marked = time.monotonic(), self._look()
+    def _look_again(self) -> None:
+        if self.is_closed or self._seconds_left <= 0:
+            return
+        began, ended = time.monotonic(), self._ended.copy()
+        is_marked = self._look()
         if is_marked:
             self.is_closed = True
+        elif is_marked is not None:
+            self._begun.difference_update(ended)
+            self._ended.difference_update(ended)
         self._looked_at = began
-        return is_marked is False
+        self._seconds_left -= time.monotonic() - began
 
 
 class FencedCheckpointer(ForwardingCheckpointer):

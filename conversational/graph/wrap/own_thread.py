@@ -29,8 +29,8 @@ class OwnThread:
         return self._fence is not None and self._fence.is_closed
 
     def fenced(self, checkpointer: BaseCheckpointSaver[Any], turn: RunningTurn) -> BaseCheckpointSaver[Any]:
-        """A marked thread that could not be deleted goes on, with what was erased hidden."""
-        if self._has_failed or not turn.memory._ledger:
+        """Not if the ledger is failing. And a marked thread that could not be deleted goes on, with its text hidden."""
+        if self._has_failed or turn.guard.errors or not turn.memory._ledger:
             return checkpointer
         self._fence = Fence(self._id, turn.guard.look_for_deletion)
         return FencedCheckpointer(checkpointer, self._fence)
