@@ -289,7 +289,7 @@ def test_a_memory_that_is_down_does_not_hold_up_each_write(goes_down, tmp_path):
         is_down.set()
     chat.invoke(ask("The weather?", user_id="u"), thread(), durability="sync")
     assert len(chat.get_state(thread()).values["messages"]) == 22
-    assert len(looks) == 1 if goes_down == "before the turn" else 1 < len(looks) < 10
+    assert not looks if goes_down == "before the turn" else 1 < len(looks) < 10
 
 
 def test_a_late_turn_that_pauses_is_not_taken_for_finished():

@@ -21,7 +21,15 @@ from langgraph.graph import END, START, MessagesState, StateGraph
 from langgraph.graph.message import add_messages
 from langgraph.types import Command, Send, interrupt
 
-from conversational import MemoryRecall, MemoryStore, SimpleMemory, VectorMemory, memory_tools, with_memory
+from conversational import (
+    MemoryRecall,
+    MemoryStore,
+    SimpleMemory,
+    StorageError,
+    VectorMemory,
+    memory_tools,
+    with_memory,
+)
 from conversational.testing import StandInModel
 
 
@@ -606,6 +614,15 @@ def test_a_graph_that_has_the_two_nodes_is_wrapped_with_memory_off_for_this(memo
     forget(memory, "My code is ZQ41")
     say(chat, "Now")
     assert texts(model.prompts[-1]) == ["First", "Okay.", "Later", "Okay.", "Now"]
+
+
+def test_one_that_a_newer_release_saved_is_refused(memory):
+    chat = with_memory(one_node(with_their_text(expert()[1]), saver := InMemorySaver()), memory)
+    say(chat, "First")
+    saved = saver.get_tuple(thread(checkpoint_ns="node"))
+    saver.put(saved.config, saved.checkpoint, {**saved.metadata, "conversational_inner_0": "[99]"}, {})
+    with pytest.raises(StorageError, match="newer release"):
+        say(chat, "Now")
 
 
 def test_with_nothing_erased_it_runs_and_saves_as_it_does_bare():

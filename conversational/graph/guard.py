@@ -108,7 +108,7 @@ class ThreadGuard:
 
     def look_for_deletion(self) -> bool | None:
         """Whether `chat.forget` has marked the thread by now. None if the ledger cannot be read."""
-        if not self._ledger or not self._root:
+        if not self._ledger or not self._root or not self._own_sessions:
             return False
         with self._reporting():
             return self._ledger.is_deleted(self._root)

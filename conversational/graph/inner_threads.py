@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import json
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -14,7 +13,7 @@ from langgraph.checkpoint.base import BaseCheckpointSaver, Checkpoint, Checkpoin
 from conversational.graph.injection import RECALLED, with_revisions, without_recalled
 from conversational.graph.revisions import Revisions, last_turn, revised, with_chain_broken
 from conversational.graph.saved_lists import Place, message_lists, read_saved, with_lists, with_waiting_lists
-from conversational.graph.start import thread_id_of
+from conversational.graph.start import dump_fields, load_fields, thread_id_of
 from conversational.graph.turn import RunningTurn
 from conversational.graph.turn_messages import Keyed, keyed
 from conversational.memory.ledger import digest
@@ -68,7 +67,8 @@ class InnerThreads:
         if not self._is_inner(saved.config["configurable"]):
             return with_waiting_lists(saved, self._with_searches_revised)
         metadata: Mapping[str, Any] = saved.metadata
-        old, new = Stamp(*json.loads(metadata.get(self._key, "[]"))), self._new_stamp()
+        old = Stamp(*load_fields(metadata[self._key])) if self._key in metadata else Stamp()
+        new = self._new_stamp()
         namespace = saved.config["configurable"]["checkpoint_ns"]
         # An enclosing graph resumes a wrap by calling it again, which then knows only that the step is the same.
         is_same_step = metadata.get("parents") == config.get("configurable", {}).get("checkpoint_map")
@@ -107,7 +107,7 @@ class InnerThreads:
         if namespace not in self._stamps:
             self._stamps[namespace] = self._new_stamp()
         unsaved = self._unsaved.get(namespace, {}).items() & checkpoint["channel_versions"].items()
-        return {**metadata, self._key: json.dumps(self._stamps[namespace])}, {**new_versions, **dict(unsaved)}
+        return {**metadata, self._key: dump_fields(self._stamps[namespace])}, {**new_versions, **dict(unsaved)}
 
 
 class _Reviser:

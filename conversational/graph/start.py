@@ -30,6 +30,18 @@ _FORMAT = 3
 _UNANSWERED = "This call did not complete."
 
 
+def dump_fields(fields: Iterable[Any]) -> str:
+    """For a checkpoint's metadata, with the format's version."""
+    return json.dumps([_FORMAT, *fields])
+
+
+def load_fields(text: str) -> list[Any]:
+    version, *fields = json.loads(text)
+    if version > _FORMAT:
+        raise StorageError("A newer release of conversational wrote this thread's checkpoint. Upgrade it.")
+    return fields
+
+
 @dataclass(frozen=True)
 class Marker:
     """Kept with each checkpoint of a turn, so that the turn can be resumed. It holds no text."""
@@ -56,15 +68,12 @@ class Marker:
 
     def dumps(self) -> str:
         ids, recall = [self.ids.session_id, self.ids.user_id], [self.moment, self.digest, list(self.unsigned)]
-        return json.dumps([_FORMAT, *ids, str(self.branch), list(self.question), *recall, self.seen, self.wordings])
+        return dump_fields([*ids, str(self.branch), list(self.question), *recall, self.seen, self.wordings])
 
     @classmethod
     def loads(cls, text: str) -> Marker:
         """Each format has added fields at the end."""
-        version, *fields = json.loads(text)
-        if version > _FORMAT:
-            raise StorageError("A newer release of conversational wrote this thread's checkpoint. Upgrade it.")
-        session_id, user_id, branch, question, *later = fields
+        session_id, user_id, branch, question, *later = load_fields(text)
         moment = Moment(*later[0]) if later and later[0] else None
         return cls(Ids(session_id, user_id), Branch.parse(branch), question, moment, *later[1:])
 
