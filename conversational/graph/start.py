@@ -39,7 +39,7 @@ def load_fields(text: str) -> list[Any]:
     version, *fields = json.loads(text)
     if version > _FORMAT:
         raise StorageError("A newer release of conversational wrote this thread's checkpoint. Upgrade it.")
-    return fields
+    return list(fields)
 
 
 @dataclass(frozen=True)
