@@ -52,6 +52,16 @@ def thread(name="t", **more):
     return {"configurable": {"thread_id": name, **more}}
 
 
+def say(chat, *lines, session="s", name="t", **configurable):
+    for text in lines:
+        result = chat.invoke(ask(text, session, user_id="u"), thread(name, **configurable))
+    return result
+
+
+def find(memory, text):
+    return next(hit for hit in memory.browse(user_id="u") if hit.excerpt == text)
+
+
 def texts(messages):
     return [message.text for message in messages]
 

@@ -16,7 +16,9 @@ from helpers import (
     call,
     echo,
     exchange,
+    find,
     react,
+    say,
     seen,
     texts,
     thread,
@@ -57,16 +59,6 @@ def build(front_end, memory):
         return model, with_front_end(front_end, model, memory, middleware, options, tools, InMemorySaver())
 
     return build
-
-
-def say(chat, *lines, session="s", name="t", **configurable):
-    for text in lines:
-        result = chat.invoke(ask(text, session, user_id="u"), thread(name, **configurable))
-    return result
-
-
-def find(memory, text):
-    return next(hit for hit in memory.browse(user_id="u") if hit.excerpt == text)
 
 
 def everything(model):

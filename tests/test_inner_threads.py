@@ -8,7 +8,7 @@ import threading
 from typing import Annotated, TypedDict
 
 import pytest
-from helpers import ROOT, WordHash, ask, assert_valid, call, react, texts, thread, with_front_end
+from helpers import ROOT, WordHash, ask, assert_valid, call, find, react, say, texts, thread, with_front_end
 from langchain.agents.middleware import SummarizationMiddleware
 from langchain_core.messages import AIMessage, HumanMessage, ToolMessage, convert_to_messages
 from langchain_core.tools import tool
@@ -39,14 +39,8 @@ def memory():
         yield memory
 
 
-def say(chat, *lines, session="s", name="t", **configurable):
-    for text in lines:
-        result = chat.invoke(ask(text, session, user_id="u"), thread(name, **configurable))
-    return result
-
-
 def forget(memory, text):
-    return memory.forget(turn_id=next(hit for hit in memory.browse(user_id="u") if hit.excerpt == text).turn_id)
+    return memory.forget(turn_id=find(memory, text).turn_id)
 
 
 def calls(name, **arguments):
@@ -55,6 +49,12 @@ def calls(name, **arguments):
 
 def one_node(node, checkpointer, state=MessagesState, **schemas):
     return StateGraph(state, **schemas).add_node("node", node).add_edge(START, "node").compile(checkpointer)
+
+
+@tool
+def confirm() -> str:
+    """Ask the user."""
+    return interrupt("Sure?")
 
 
 def expert(**arguments):
@@ -323,11 +323,6 @@ def test_a_paused_one_goes_on_with_its_call_and_without_the_erased_turn(memory, 
 
 
 def test_a_paused_one_loses_its_request_if_the_session_has_gone(memory):
-    @tool
-    def confirm() -> str:
-        """Ask the user."""
-        return interrupt("Sure?")
-
     model, agent = react(
         lambda messages: calls("confirm") if len(messages) == 1 else "Okay.", tools=[confirm], checkpointer=True
     )
@@ -342,11 +337,6 @@ def test_a_paused_one_loses_its_request_if_the_session_has_gone(memory):
 def confirm_once(model_reply):
     """A subagent whose `confirm` tool pauses, and the tool that consults it."""
 
-    @tool
-    def confirm() -> str:
-        """Ask the user."""
-        return interrupt("Sure?")
-
     model, agent = react(model_reply, tools=[confirm], checkpointer=True)
 
     @tool
@@ -354,7 +344,7 @@ def confirm_once(model_reply):
         """Ask the expert."""
         return agent.invoke({"messages": [request]})["messages"][-1].text
 
-    return model, confirm, consult
+    return model, consult
 
 
 @pytest.mark.parametrize("front_end", ["wrapper", "middleware"])
@@ -362,7 +352,7 @@ def test_a_paused_subagent_keeps_its_task_although_the_state_was_updated(memory,
     def reply(messages):
         return "Done." if messages[-1].type == "tool" else calls("consult", request=f"Task: {messages[-1].text}")
 
-    model, _, consult = confirm_once(lambda messages: calls("confirm") if "Pay" in messages[-1].text else "Okay.")
+    model, consult = confirm_once(lambda messages: calls("confirm") if "Pay" in messages[-1].text else "Okay.")
     chat = with_front_end(front_end, StandInModel(reply=reply), memory, (), {}, [consult], InMemorySaver())
     say(chat, "My code is ZQ41", "Pay it")
     forget(memory, "My code is ZQ41")
@@ -379,7 +369,7 @@ def test_a_subagent_remembers_the_rest_of_a_turn_that_was_paused_during_an_erasu
         step = sum(message.type == "tool" for message in messages)
         return calls("consult", request=f"Step {step}") if step < 4 else "Done."
 
-    model, confirm, consult = confirm_once(lambda _: "Okay.")
+    model, consult = confirm_once(lambda _: "Okay.")
     chat = with_front_end(front_end, StandInModel(reply=reply), memory, (), {}, [confirm, consult], InMemorySaver())
     say(chat, "My code is ZQ41", "Go")
     forget(memory, "My code is ZQ41")
@@ -410,11 +400,6 @@ def test_a_paused_one_keeps_all_that_it_has_done_in_this_turn(memory):
 @pytest.mark.parametrize("is_inner", [False, True])
 @pytest.mark.parametrize("is_erased", [False, True])
 def test_a_search_that_ended_beside_a_paused_call_is_followed(memory, front_end, is_inner, is_erased):
-    @tool
-    def confirm() -> str:
-        """Ask the user."""
-        return interrupt("Sure?")
-
     @tool
     def consult() -> str:
         """Ask the expert."""

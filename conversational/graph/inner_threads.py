@@ -81,7 +81,8 @@ class InnerThreads:
         self._turn.report_guard_errors()
         # What this turn has saved there may be from before the erasure, so the next turn follows that again.
         has_followed = self._turn.guard.is_current and not (goes_on and reviser.is_behind)
-        marks, recall = new.marks if has_followed else old.marks, old.recall if goes_on else new.recall
+        marks = new.marks if has_followed else old.marks
+        recall = old.recall if goes_on else new.recall
         self._stamps.setdefault(namespace, Stamp(new.turn, recall, marks, reviser.ends))
         if not lists:
             return saved

@@ -18,7 +18,7 @@ from conversational.graph.inner_threads import InnerThreads
 
 
 class LentCheckpointer(ForwardingCheckpointer):
-    """Stands for `saver` during one call. The agent's own checkpoints, and any other thread's, pass unchanged."""
+    """Stands for `saver` during one call. `threads` says which checkpoints to revise, and how."""
 
     def __init__(self, saver: BaseCheckpointSaver[Any], threads: InnerThreads) -> None:
         super().__init__(saver)

@@ -81,7 +81,7 @@ class RunningTurn(TurnState):
         guard = ThreadGuard(memory, ids, thread, marker.branch.root if marker else None)
         super().__init__(memory, ids, options, start, thread, messages, opening, guard, running_turn())
         self._asked: list[BaseMessage] = []
-        self._has_late_results = False
+        self._has_checked_late_results = False
         self.recalled = Recall()
         self.injection = Injection()
         self.storer = Storer(self)
@@ -146,8 +146,8 @@ class RunningTurn(TurnState):
 
     def check_late_results(self, messages: Keyed) -> None:
         """On a resume: what a paused step's finished calls had written joins the messages only when that step ends."""
-        if self.start.resumes and not self._has_late_results:
-            self._has_late_results = True
+        if self.start.resumes and not self._has_checked_late_results:
+            self._has_checked_late_results = True
             late = {key: message for key, message in messages.items() if key not in self.start.messages}
             revisions = self.injection.revisions | self.guard.revise_searches(late)
             self.injection = replace(self.injection, revisions=revisions)

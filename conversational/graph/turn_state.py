@@ -14,9 +14,7 @@ from conversational.graph.injection import without_preface
 from conversational.graph.start import Start, Thread
 from conversational.graph.turn_messages import TurnMessages
 from conversational.memory.memory import Memory
-from conversational.memory.receipts import (
-    RecallReceipt,
-)
+from conversational.memory.receipts import RecallReceipt
 from conversational.options import Options
 from conversational.recall.branches import Branch
 

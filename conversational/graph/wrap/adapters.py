@@ -40,7 +40,7 @@ class Adapter:
         self.is_entrypoint = private.is_entrypoint(graph)
         # Whether a write to the list replaces and removes messages by their ids, and whether it replaces them all.
         channel = graph.channels.get(self.key, graph.channels.get(ROOT))
-        self.merges = self.is_callable or _merges_by_id(channel)
+        self.merges = self.is_callable or _ends_with(channel, _MERGING, [("1", "c")])
         self.replaces = self.is_entrypoint or not private.replacing_keys(graph).isdisjoint((self.key, ROOT))
         # Whether a write under `key` can start the list afresh.
         self.clears = self.is_callable or (self.key in graph.channels and _ends_with(channel, _CLEARING, [("2", "b")]))
@@ -176,11 +176,6 @@ class KeyedAdapter(Adapter):
 
     def with_messages(self, input: Any, items: list[Any]) -> Any:
         return input
-
-
-def _merges_by_id(channel: Any) -> bool:
-    """Whether a write to the channel replaces and removes messages by their ids."""
-    return _ends_with(channel, _MERGING, [("1", "c")])
 
 
 def _ends_with(channel: Any, writes: Sequence[tuple[str, str | None]], expected: list[tuple[str, str]]) -> bool:

@@ -85,13 +85,15 @@ class FencedCheckpointer(ForwardingCheckpointer):
 
     def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         saved = self._saver.get_tuple(config)
-        return None if saved and self._fence.guards(config) and not self._fence.is_open() else saved
+        if saved and self._fence.guards(config) and not self._fence.is_open():
+            return None
+        return saved
 
     async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         saved = await self._saver.aget_tuple(config)
-        return (
-            None if saved and self._fence.guards(config) and not await in_spare_thread(self._fence.is_open) else saved
-        )
+        if saved and self._fence.guards(config) and not await in_spare_thread(self._fence.is_open):
+            return None
+        return saved
 
     @property
     def put(self) -> Any:

@@ -189,7 +189,7 @@ def delete_from_memory(saver: Any, thread_id: str) -> bool:
 
 
 def delete_remains(saver: Any, thread_id: str) -> None:
-    """Delete what an `InMemorySaver` still has of a thread whose checkpoints have gone. Nothing would find it later."""
+    """Delete what an `InMemorySaver` still has of a thread whose checkpoints have gone, without waiting for a retry."""
     if isinstance(saver, InMemorySaver) and not any(saver.storage.get(thread_id, {}).values()):
         _delete_from_tables(saver, thread_id)
 

@@ -86,18 +86,18 @@ class ThreadEraser:
         links = self._links()
         self._doom([link for link in links if self._is_covered(link) or self._holds_erased(link)])
         doomed = self._ledger.doomed(self._request)
-        deleted: set[str] = set()
+        visited: set[str] = set()
         for link in doomed:
             found, linked = self._find(link.thread_id), self._ledger.links(thread_id=link.thread_id)
             if found and self._is_same_thread(link, found):
                 self._saver.delete_thread(link.thread_id)
                 self._ledger.unlink([link, *(other for other in linked if other.root == link.root)])
-            elif not found and link.thread_id not in deleted and all(other.root == link.root for other in linked):
+            elif not found and link.thread_id not in visited and all(other.root == link.root for other in linked):
                 # With no checkpoint, it may still have an inner graph's, or what a failed deletion left. A conversation
                 # that has taken its id is linked before it writes anything.
                 with suppress(NotImplementedError):
                     self._saver.delete_thread(link.thread_id)
-            deleted.add(link.thread_id)
+            visited.add(link.thread_id)
         self._ledger.set_doomed(self._request, doomed, are_pending=False)
         for name in self._sessions():
             self._delete_bare_thread(name)
